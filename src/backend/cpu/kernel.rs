@@ -1,0 +1,246 @@
+//! Packing, multiplying and unpacking a matrix, written once for every format and instruction set.
+//!
+//! A panel holds a BF16 scale for each of its rows and blocks, then its units.
+
+use std::any::TypeId;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::formats::Format;
+use super::product::{BLOCK, Product};
+use super::rotation::rotate;
+use super::shared::carve;
+use super::simd::math::transpose;
+use super::simd::{HalfVector, LANES, Simd, VECTOR_BYTES, read};
+use super::tile::{Ahead, Cursor, GROUP_PANELS, GROUP_ROWS, Operands, Panels, Records, Sums, multiply, tile_tokens};
+
+/// Room for one block of a group in its widest form, `f32`.
+pub(super) const WIDE_BYTES: usize = 4 * BLOCK * GROUP_ROWS;
+
+/// How far ahead of itself each stream is fetched when the multipliers wait on memory.
+const FETCH_DISTANCE: usize = 2048;
+
+const SCALE_BYTES: usize = size_of::<HalfVector>();
+
+/// Four panels, `stride` bytes apart, of `columns` inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Group<'a> {
+    pub bytes: &'a [u8],
+    pub stride: usize,
+    pub columns: usize,
+}
+
+/// Encoded activations, as `[block][token]` records.
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'a> {
+    pub bytes: &'a [u8],
+    pub tokens: usize,
+}
+
+/// A [`Kernel`] without its types. All widths are whole numbers of grains.
+pub(super) trait MatrixKernel: Send + Sync {
+    fn is_rotated(&self) -> bool;
+
+    fn panel_bytes(&self, columns: usize) -> usize;
+
+    fn record_bytes(&self) -> usize;
+
+    /// Packs 16 rows of `columns`, which it uses as scratch.
+    fn pack(&self, rows: &mut [f32], columns: usize, panel: &mut [u8]);
+
+    /// The values that row `lane` of a panel stands for.
+    fn unpack_row(&self, panel: &[u8], lane: usize, row: &mut [f32]);
+
+    /// Encodes one block of `values * scale ⊙ factors`.
+    fn encode_input(&self, values: &[f32], scale: f32, factors: &[f32], record: &mut [u8]);
+
+    /// Writes 64 sums for each of `tokens`.
+    fn multiply(&self, group: Group, inputs: Inputs, tokens: Range<usize>, sums: &mut [f32], scratch: &mut [u8]);
+}
+
+pub(super) struct Kernel<S, F>(S, PhantomData<fn() -> F>);
+
+impl<S: Simd, F: Format> Kernel<S, F> {
+    pub fn boxed(s: S) -> Box<dyn MatrixKernel> {
+        Box::new(Self(s, PhantomData))
+    }
+
+    const BLOCK_BYTES: usize = BLOCK / F::UNIT_INPUTS * F::UNIT_BYTES;
+    /// What a unit widens to.
+    const WIDE_UNIT_BYTES: usize = F::UNIT_INPUTS / F::Wide::UNIT_INPUTS * F::Wide::UNIT_BYTES;
+    const WIDE_BLOCK_BYTES: usize = BLOCK / F::UNIT_INPUTS * Self::WIDE_UNIT_BYTES;
+
+    fn block_offset(columns: usize, block: usize) -> usize {
+        (columns.div_ceil(BLOCK) * SCALE_BYTES).next_multiple_of(VECTOR_BYTES) + block * Self::BLOCK_BYTES
+    }
+
+    #[inline(always)]
+    fn scale(s: S, panel: &[u8], block: usize) -> S::V {
+        s.shl_i32(s.widen_u16_to_i32(read(&panel[block * SCALE_BYTES..])), 16)
+    }
+
+    #[inline(always)]
+    fn pack_block(s: S, rows: &mut [f32], columns: usize, block: usize, panel: &mut [u8]) {
+        let (start, width) = (block * BLOCK, BLOCK.min(columns - block * BLOCK));
+        if F::ROTATED {
+            for row in rows.chunks_exact_mut(columns) {
+                rotate(s, &mut row[start..][..width]);
+            }
+        }
+        let mut transposed = [s.zero(); BLOCK];
+        let transposed = &mut transposed[..width];
+        for (index, square) in transposed.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+            for (row, v) in square.iter_mut().enumerate() {
+                *v = s.load(&rows[row * columns + start + index * LANES..]);
+            }
+            transpose(s, square);
+        }
+        let rounded_up = s.shr_i32(s.add_i32(F::scale(s, transposed), s.splat_i32(0xffff)), 16);
+        s.store(s.narrow_i32_to_i16(rounded_up), &mut panel[block * SCALE_BYTES..]);
+        let inverse = s.div(s.splat(1.0), Self::scale(s, panel, block));
+        for column in transposed.iter_mut() {
+            *column = s.mul(*column, inverse);
+        }
+        let units = panel[Self::block_offset(columns, block)..].chunks_exact_mut(F::UNIT_BYTES);
+        for (columns, unit) in transposed.chunks_exact(F::UNIT_INPUTS).zip(units) {
+            F::encode(s, columns, unit);
+        }
+    }
+
+    #[inline(always)]
+    fn widen_block(s: S, panels: Panels, wide: &mut [u8]) {
+        for (panel, wide) in wide.chunks_exact_mut(Self::WIDE_BLOCK_BYTES).enumerate() {
+            let units =
+                panels.bytes[panel * panels.stride..][..panels.units * F::UNIT_BYTES].chunks_exact(F::UNIT_BYTES);
+            for (unit, wide) in units.zip(wide.chunks_exact_mut(Self::WIDE_UNIT_BYTES)) {
+                // SAFETY: the slice is a whole unit.
+                unsafe { F::widen(s, Cursor::new(unit), wide) };
+            }
+        }
+    }
+}
+
+impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
+    fn is_rotated(&self) -> bool {
+        F::ROTATED
+    }
+
+    fn panel_bytes(&self, columns: usize) -> usize {
+        (Self::block_offset(columns, 0) + columns / F::UNIT_INPUTS * F::UNIT_BYTES).next_multiple_of(VECTOR_BYTES)
+    }
+
+    fn record_bytes(&self) -> usize {
+        F::Product::record_bytes(BLOCK)
+    }
+
+    fn pack(&self, rows: &mut [f32], columns: usize, panel: &mut [u8]) {
+        let s = self.0;
+        s.enable(
+            #[inline(always)]
+            || {
+                for block in 0..columns.div_ceil(BLOCK) {
+                    Self::pack_block(s, rows, columns, block, panel);
+                }
+            },
+        );
+    }
+
+    fn unpack_row(&self, panel: &[u8], lane: usize, row: &mut [f32]) {
+        let (s, columns) = (self.0, row.len());
+        s.enable(
+            #[inline(always)]
+            || {
+                for (block, values) in row.chunks_mut(BLOCK).enumerate() {
+                    let scale = Self::scale(s, panel, block);
+                    let units = panel[Self::block_offset(columns, block)..].chunks_exact(F::UNIT_BYTES);
+                    for (unit, values) in units.zip(values.chunks_exact_mut(F::UNIT_INPUTS)) {
+                        for (index, value) in values.iter_mut().enumerate() {
+                            // SAFETY: the slice is a whole unit, and there is a value for each of its inputs.
+                            let column = s.mul(unsafe { F::column(s, Cursor::new(unit), index) }, scale);
+                            *value = bytemuck::cast::<_, [f32; LANES]>(column)[lane];
+                        }
+                    }
+                    if F::ROTATED {
+                        rotate(s, values);
+                    }
+                }
+            },
+        );
+    }
+
+    fn encode_input(&self, values: &[f32], scale: f32, factors: &[f32], record: &mut [u8]) {
+        if F::ROTATED {
+            encode_input::<S, F::Product, true>(self.0, values, scale, factors, record);
+        } else {
+            encode_input::<S, F::Product, false>(self.0, values, scale, factors, record);
+        }
+    }
+
+    fn multiply(&self, group: Group, inputs: Inputs, tokens: Range<usize>, sums: &mut [f32], mut scratch: &mut [u8]) {
+        let s = self.0;
+        let wide: &mut [u8] = carve(&mut scratch, GROUP_PANELS * Self::WIDE_BLOCK_BYTES);
+        let direct = tokens.len() <= tile_tokens::<S, F>() || TypeId::of::<F>() == TypeId::of::<F::Wide>();
+        let record_bytes = self.record_bytes();
+        s.enable(
+            #[inline(always)]
+            || {
+                for block in 0..group.columns.div_ceil(BLOCK) {
+                    let mut scales = [0.0; GROUP_ROWS];
+                    for panel in 0..GROUP_PANELS {
+                        let scale = Self::scale(s, &group.bytes[panel * group.stride..], block);
+                        s.store(scale, &mut scales[panel * LANES..]);
+                    }
+                    let width = BLOCK.min(group.columns - block * BLOCK);
+                    let bytes = &group.bytes[Self::block_offset(group.columns, block)..];
+                    let panels = Panels { bytes, stride: group.stride, units: width / F::UNIT_INPUTS, scales: &scales };
+                    let records = &inputs.bytes[(block * inputs.tokens + tokens.start) * record_bytes..];
+                    let records = Records { bytes: records, stride: record_bytes, count: tokens.len() };
+                    let sums = Sums { floats: sums, stride: GROUP_ROWS, add: block > 0 };
+                    // A panel is followed in memory by that of the next group, so this also runs on into the next task.
+                    let distance =
+                        if tokens.len() <= tile_tokens::<S, F>() { FETCH_DISTANCE } else { Self::BLOCK_BYTES };
+                    let start = bytes.as_ptr().wrapping_add(distance);
+                    let ahead = Ahead { start, stride: group.stride, bytes: panels.units * F::UNIT_BYTES };
+                    if direct {
+                        multiply::<S, F>(s, panels, records, sums, ahead);
+                    } else {
+                        Self::widen_block(s, panels, wide);
+                        let (stride, units) = (Self::WIDE_BLOCK_BYTES, width / F::Wide::UNIT_INPUTS);
+                        multiply::<S, F::Wide>(
+                            s,
+                            Panels { bytes: wide, stride, units, ..panels },
+                            records,
+                            sums,
+                            ahead,
+                        );
+                    }
+                }
+            },
+        );
+    }
+}
+
+fn encode_input<S: Simd, P: Product, const ROTATED: bool>(
+    s: S,
+    values: &[f32],
+    scale: f32,
+    factors: &[f32],
+    record: &mut [u8],
+) {
+    s.enable(
+        #[inline(always)]
+        || {
+            let mut block = [s.zero(); BLOCK / LANES];
+            for ((v, values), factors) in
+                block.iter_mut().zip(values.chunks_exact(LANES)).zip(factors.chunks_exact(LANES))
+            {
+                *v = s.mul(s.mul(s.load(values), s.splat(scale)), s.load(factors));
+            }
+            let block = &mut bytemuck::cast_slice_mut(&mut block)[..values.len()];
+            if ROTATED {
+                rotate(s, block);
+            }
+            P::encode(s, block, record);
+        },
+    );
+}

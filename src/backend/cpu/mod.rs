@@ -1,0 +1,73 @@
+//! The CPU back end: packed weights, kernels for the instruction set at hand, and the engine's own workers.
+
+mod attention;
+mod calibration;
+mod formats;
+mod kernel;
+mod linear;
+mod matrix;
+mod placement;
+mod pool;
+mod product;
+mod program;
+mod rotation;
+mod rows;
+mod shared;
+mod simd;
+mod softmax;
+mod tile;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pool::Pool;
+use program::CpuProgram;
+use simd::Simd;
+
+use super::{Backend, Program, Progress};
+use crate::error::error;
+use crate::memory::{Allocator, Host};
+use crate::plan::Plan;
+use crate::{InstructionSet, ModelOptions, Result};
+
+struct Cpu<S> {
+    s: S,
+    threads: usize,
+    pool: Arc<Mutex<Pool>>,
+}
+
+impl<S: Simd> Backend for Cpu<S> {
+    fn description(&self) -> String {
+        format!("CPU, {}, {} thread{}", S::NAME, self.threads, if self.threads == 1 { "" } else { "s" })
+    }
+
+    fn allocator(&self) -> &dyn Allocator {
+        &Host
+    }
+
+    fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
+        Ok(Box::new(CpuProgram::new(self.s, self.pool.clone(), plan, options, progress)?))
+    }
+}
+
+/// Starts a back end with exactly `threads` threads, on the given instruction set or the best that there is.
+pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<Box<dyn Backend>> {
+    fn boxed<S: Simd>(s: S, threads: usize, pool: &Arc<Mutex<Pool>>) -> Box<dyn Backend> {
+        Box::new(Cpu { s, threads, pool: pool.clone() })
+    }
+    let pool = Arc::new(Mutex::new(Pool::new(threads)?));
+    let start = |set: InstructionSet| match set {
+        InstructionSet::Portable => Some(boxed(simd::Portable, threads, &pool)),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx2 => simd::Avx2::<false>::detect().map(|s| boxed(s, threads, &pool)),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::AvxVnni => simd::Avx2::<true>::detect().map(|s| boxed(s, threads, &pool)),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx512 => simd::Avx512::detect().map(|s| boxed(s, threads, &pool)),
+        #[cfg(not(target_arch = "x86_64"))]
+        _ => None,
+    };
+    let candidates = InstructionSet::ALL.into_iter().filter(|&set| wanted.is_none_or(|wanted| wanted == set));
+    let unsupported = || error!(Unsupported, "this processor lacks {:?}", wanted.unwrap_or(InstructionSet::Portable));
+    candidates.rev().find_map(start).ok_or_else(unsupported)
+}

@@ -1,0 +1,176 @@
+//! The three kinds of arithmetic, and how activations are encoded for each.
+//!
+//! In all of them a lane owns an output. One step multiplies a vector of weights by one 32-bit word of activations,
+//! copied to every lane; the word holds one float, two 16-bit integers or four bytes.
+
+use super::simd::math::{abs, max_lanes_i32, sum_lanes_i32, sum_of_squares};
+use super::simd::{LANES, Simd, unrolled};
+
+/// Inputs that share a scale, in both weights and activations. Within a block, integer sums are exact, so they do
+/// not depend on which kernel made them; blocks are always added in order. That is why results have the same bits.
+pub(super) const BLOCK: usize = 256;
+
+/// Widths are padded with zeros to a multiple of this.
+pub(super) const GRAIN: usize = 64;
+
+/// A scale that underflow cannot spoil, and whose inverse is finite.
+pub(super) const TINY: f32 = 1e-18;
+
+/// One token's activations for one block are a *record*: this header, then the words.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Header {
+    pub scale: f32,
+    /// For [`Bytes`]: cancels the 128 that makes the weights unsigned.
+    pub start: i32,
+    /// For grouped [`Bytes`], for each grain: the sum of the first halves of their words, and of the second.
+    pub group_sums: [[i16; 2]; BLOCK / GRAIN],
+    padding: [u32; 10],
+}
+
+pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+
+#[inline(always)]
+pub(super) fn split_record(record: &mut [u8]) -> (&mut Header, &mut [u8]) {
+    let (header, words) = record.split_at_mut(HEADER_BYTES);
+    (bytemuck::from_bytes_mut(header), words)
+}
+
+pub(super) trait Product: 'static {
+    /// Inputs in a word.
+    const DEPTH: usize;
+    /// Whether sums begin at [`Header::start`].
+    const HAS_START: bool = false;
+
+    /// Writes a record for a whole number of grains. A NaN among them makes the scale NaN.
+    fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]);
+
+    fn accumulate<S: Simd>(s: S, sum: S::V, weights: S::V, word: S::V) -> S::V;
+
+    #[inline(always)]
+    fn sum_to_f32<S: Simd>(s: S, sum: S::V) -> S::V {
+        s.i32_to_f32(sum)
+    }
+
+    /// The weight at `index` within each lane's word, as `f32`.
+    fn weight<S: Simd>(s: S, weights: S::V, index: usize) -> S::V;
+
+    fn record_bytes(inputs: usize) -> usize {
+        HEADER_BYTES + 4 * inputs / Self::DEPTH
+    }
+}
+
+pub(super) struct Floats;
+
+impl Product for Floats {
+    const DEPTH: usize = 1;
+
+    #[inline(always)]
+    fn encode<S: Simd>(_: S, values: &[f32], record: &mut [u8]) {
+        let (header, words) = split_record(record);
+        header.scale = 1.0;
+        words[..4 * values.len()].copy_from_slice(bytemuck::cast_slice(values));
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd>(s: S, sum: S::V, weights: S::V, word: S::V) -> S::V {
+        s.mul_add(weights, word, sum)
+    }
+
+    #[inline(always)]
+    fn sum_to_f32<S: Simd>(_: S, sum: S::V) -> S::V {
+        sum
+    }
+
+    #[inline(always)]
+    fn weight<S: Simd>(_: S, weights: S::V, _: usize) -> S::V {
+        weights
+    }
+}
+
+/// 16-bit integers. Both sides are scaled by their Euclidean length, so by Cauchy-Schwarz a sum fits 32 bits however
+/// long it is, and a typical value still keeps ten bits or more.
+pub(super) struct Halves;
+
+impl Halves {
+    /// The length of encoded activations. Attention sums 64 values, each up to this long, with weights of this
+    /// length: `sqrt(64) * LENGTH²` must stay below 2³¹.
+    const LENGTH: f32 = 16_000.0;
+    /// The most that a row of weights may measure within a block.
+    pub const WEIGHT_LENGTH: f32 = 32_000.0;
+}
+
+impl Product for Halves {
+    const DEPTH: usize = 2;
+
+    #[inline(always)]
+    fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
+        let (header, words) = split_record(record);
+        let length = s.max(s.splat(TINY), s.sqrt(sum_of_squares(s, values)));
+        header.scale = s.first::<f32>(length) * (1.0 / Self::LENGTH);
+        let factor = s.div(s.splat(Self::LENGTH), length);
+        for (chunk, out) in values.chunks_exact(LANES).zip(words.chunks_exact_mut(2 * LANES)) {
+            s.store(s.narrow_i32_to_i16(s.round_to_i32(s.mul(s.load(chunk), factor))), out);
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd>(s: S, sum: S::V, weights: S::V, word: S::V) -> S::V {
+        s.dot_halves(sum, weights, word)
+    }
+
+    #[inline(always)]
+    fn weight<S: Simd>(s: S, weights: S::V, index: usize) -> S::V {
+        s.i32_to_f32(s.shr_i32(s.shl_i32(weights, 16 - 16 * index), 16))
+    }
+}
+
+/// Signed bytes of activations by unsigned bytes of weights, which stand 128 above their value.
+/// `GROUPED` is for weights that apply their own offsets, and so need [`Header::group_sums`].
+pub(super) struct Bytes<const GROUPED: bool>;
+
+impl<const GROUPED: bool> Product for Bytes<GROUPED> {
+    const DEPTH: usize = 4;
+    const HAS_START: bool = !GROUPED;
+
+    #[inline(always)]
+    fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
+        let (header, words) = split_record(record);
+        let mut peak = s.splat(TINY);
+        for chunk in values.chunks_exact(LANES) {
+            peak = s.max_i32(peak, abs(s, s.load(chunk)));
+        }
+        let peak = max_lanes_i32(s, peak);
+        header.scale = s.first::<f32>(peak) * (1.0 / 127.0);
+        let factor = s.div(s.splat(127.0), peak);
+        let mut total = s.zero();
+        for (index, (grain, out)) in values.chunks_exact(GRAIN).zip(words.chunks_exact_mut(GRAIN)).enumerate() {
+            let mut sum = s.zero();
+            unrolled!(part < 4, {
+                let codes = s.round_to_i32(s.mul(s.load(&grain[part * LANES..]), factor));
+                s.store(s.narrow_i32_to_i8(codes), &mut out[part * LANES..]);
+                sum = s.add_i32(sum, codes);
+            });
+            if GROUPED {
+                unrolled!(level < 3, {
+                    sum = s.add_i32(sum, s.exchange(sum, [8, 4, 1][level]));
+                });
+                header.group_sums[index] = [s.first::<i32>(sum) as i16, s.first::<i32>(s.exchange(sum, 2)) as i16];
+            }
+            total = s.add_i32(total, sum);
+        }
+        if Self::HAS_START {
+            header.start = s.first::<i32>(sum_lanes_i32(s, total)).wrapping_mul(-128);
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd>(s: S, sum: S::V, weights: S::V, word: S::V) -> S::V {
+        s.dot_bytes(sum, weights, word)
+    }
+
+    #[inline(always)]
+    fn weight<S: Simd>(s: S, weights: S::V, index: usize) -> S::V {
+        s.sub(s.i32_to_f32(s.and(s.shr_i32(weights, 8 * index), s.splat_i32(0xff))), s.splat(128.0))
+    }
+}

@@ -1,0 +1,108 @@
+//! AVX-512 with VNNI: a vector is a register.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{HalfVector, QuarterVector, Simd, intrinsics};
+
+#[derive(Debug, Clone, Copy)]
+pub(in crate::backend::cpu) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+/// In assembly, because the compiler would split the instruction in two and spill the sums.
+macro_rules! dot {
+    ($name:ident, $instruction:literal) => {
+        #[inline]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn $name(mut sum: V, a: V, b: V) -> V {
+            // SAFETY: the instruction is enabled here, and touches only these registers.
+            unsafe {
+                asm!(concat!($instruction, " {}, {}, {}"), inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+                    options(pure, nomem, nostack, preserves_flags));
+            }
+            sum
+        }
+    };
+}
+
+dot!(dot_halves, "vpdpwssd");
+dot!(dot_bytes, "vpdpbusd");
+
+type V = __m512i;
+
+impl Simd for Avx512 {
+    type V = V;
+
+    const NAME: &'static str = "AVX-512 VNNI";
+    const MANY_REGISTERS: bool = true;
+    const HAS_BYTE_DOT: bool = true;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists only where the processor has these features.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        splat_i32(value: i32) -> V = _mm512_set1_epi32(value);
+        add(a: V, b: V) -> V = _mm512_add_ps(cast(a), cast(b));
+        sub(a: V, b: V) -> V = _mm512_sub_ps(cast(a), cast(b));
+        mul(a: V, b: V) -> V = _mm512_mul_ps(cast(a), cast(b));
+        div(a: V, b: V) -> V = _mm512_div_ps(cast(a), cast(b));
+        max(a: V, b: V) -> V = _mm512_max_ps(cast(a), cast(b));
+        min(a: V, b: V) -> V = _mm512_min_ps(cast(a), cast(b));
+        sqrt(v: V) -> V = _mm512_sqrt_ps(cast(v));
+        mul_add(a: V, b: V, c: V) -> V = _mm512_fmadd_ps(cast(a), cast(b), cast(c));
+        select_less(a: V, b: V, then: V, otherwise: V) -> V =
+            _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(cast(a), cast(b)), otherwise, then);
+        round_to_i32(v: V) -> V = _mm512_cvtps_epi32(cast(v));
+        i32_to_f32(v: V) -> V = _mm512_cvtepi32_ps(v);
+
+        and(a: V, b: V) -> V = _mm512_and_si512(a, b);
+        or(a: V, b: V) -> V = _mm512_or_si512(a, b);
+        add_i32(a: V, b: V) -> V = _mm512_add_epi32(a, b);
+        max_i32(a: V, b: V) -> V = _mm512_max_epi32(a, b);
+        shl_i32(v: V, bits: usize) -> V = _mm512_sll_epi32(v, _mm_cvtsi32_si128(bits as i32));
+        shr_i32(v: V, bits: usize) -> V = _mm512_sra_epi32(v, _mm_cvtsi32_si128(bits as i32));
+
+        add_i16(a: V, b: V) -> V = _mm512_add_epi16(a, b);
+        mul_i16(a: V, b: V) -> V = _mm512_mullo_epi16(a, b);
+        shl_i16(v: V, bits: usize) -> V = _mm512_sll_epi16(v, _mm_cvtsi32_si128(bits as i32));
+        shr_i16(v: V, bits: usize) -> V = _mm512_sra_epi16(v, _mm_cvtsi32_si128(bits as i32));
+        shl_each_i16(v: V, bits: V) -> V = _mm512_sllv_epi16(v, _mm512_and_si512(bits, _mm512_set1_epi16(7)));
+
+        dot_halves(sum: V, a: V, b: V) -> V = dot_halves(sum, a, b);
+        dot_byte_pairs(sum: V, unsigned: V, signed: V) -> V =
+            _mm512_add_epi16(sum, _mm512_maddubs_epi16(unsigned, signed));
+        dot_bytes(sum: V, unsigned: V, signed: V) -> V = dot_bytes(sum, unsigned, signed);
+
+        exchange(v: V, distance: usize) -> V = match distance {
+            1 => _mm512_shuffle_epi32::<0b10_11_00_01>(v),
+            2 => _mm512_shuffle_epi32::<0b01_00_11_10>(v),
+            4 => _mm512_shuffle_i32x4::<0b10_11_00_01>(v, v),
+            _ => _mm512_shuffle_i32x4::<0b01_00_11_10>(v, v),
+        };
+
+        widen_u8_to_i16(bytes: HalfVector) -> V = _mm512_cvtepu8_epi16(cast(bytes));
+        widen_u16_to_i32(halves: HalfVector) -> V = _mm512_cvtepu16_epi32(cast(halves));
+        widen_f16(halves: HalfVector) -> V = _mm512_cvtph_ps(cast(halves));
+        narrow_i32_to_i16(v: V) -> HalfVector = _mm512_cvtepi32_epi16(v);
+        narrow_i32_to_i8(v: V) -> QuarterVector = _mm512_cvtepi32_epi8(v);
+        narrow_to_f16(v: V) -> HalfVector = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(v));
+    }
+}

@@ -1,0 +1,199 @@
+//! One vector type, 16 lanes of 32 bits, on every instruction set. Kernels are written once over it.
+//!
+//! A value of a [`Simd`] type exists only where the processor has its instructions, so its methods are safe.
+//! Everything here and in the kernels is `inline(always)`: it takes on the instruction set of the [`Simd::enable`]
+//! that it is inlined into, and is very slow outside one.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub(super) mod math;
+mod portable;
+
+use bytemuck::Pod;
+pub(super) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(super) use {avx2::Avx2, avx512::Avx512};
+
+pub(super) const LANES: usize = 16;
+pub(super) const VECTOR_BYTES: usize = 64;
+
+/// Half a vector, and a quarter. As arrays, the compiler would move them a byte at a time.
+#[cfg(target_arch = "x86_64")]
+pub(super) use std::arch::x86_64::{__m128i as QuarterVector, __m256i as HalfVector};
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) type HalfVector = [u64; 4];
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) type QuarterVector = [u64; 2];
+
+/// Methods without a type in their name treat the lanes as `f32`. Integer arithmetic wraps.
+pub(super) trait Simd: Copy + Send + Sync + 'static {
+    type V: Pod;
+
+    const NAME: &'static str;
+    /// Whether 32 vectors fit in registers, rather than 8.
+    const MANY_REGISTERS: bool = false;
+    /// The most tokens in a tile.
+    const MOST_TOKENS: usize = 6;
+    /// Whether [`Self::dot_bytes`] is one instruction.
+    const HAS_BYTE_DOT: bool = false;
+
+    /// Runs `kernel`, which must be an `#[inline(always)]` closure, compiled for this instruction set.
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat_i32(self, value: i32) -> Self::V;
+
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `b` if either is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `b` if either is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sqrt(self, v: Self::V) -> Self::V;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// `if a < b { then } else { otherwise }`
+    fn select_less(self, a: Self::V, b: Self::V, then: Self::V, otherwise: Self::V) -> Self::V;
+    /// To the nearest `i32`, ties to even, for magnitudes below 2²².
+    fn round_to_i32(self, v: Self::V) -> Self::V;
+    fn i32_to_f32(self, v: Self::V) -> Self::V;
+
+    fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    fn or(self, a: Self::V, b: Self::V) -> Self::V;
+    fn add_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn shl_i32(self, v: Self::V, bits: usize) -> Self::V;
+    /// Keeps the sign.
+    fn shr_i32(self, v: Self::V, bits: usize) -> Self::V;
+
+    fn add_i16(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul_i16(self, a: Self::V, b: Self::V) -> Self::V;
+    fn shl_i16(self, v: Self::V, bits: usize) -> Self::V;
+    /// Keeps the sign.
+    fn shr_i16(self, v: Self::V, bits: usize) -> Self::V;
+    /// Shifts each 16-bit lane left by the lowest three bits of its lane in `bits`.
+    fn shl_each_i16(self, v: Self::V, bits: Self::V) -> Self::V;
+
+    /// Adds to each 32-bit lane the products of its two pairs of `i16`.
+    fn dot_halves(self, sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
+    /// Adds to each 16-bit lane the products of its two pairs of bytes, which must not overflow it.
+    fn dot_byte_pairs(self, sum: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V;
+
+    /// Adds to each 32-bit lane the products of its four pairs of bytes.
+    #[inline(always)]
+    fn dot_bytes(self, sum: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
+        dot_bytes_as_halves(self, sum, unsigned, signed)
+    }
+
+    /// Lane `i` becomes lane `i ^ distance`, for a distance of 1, 2, 4 or 8.
+    fn exchange(self, v: Self::V, distance: usize) -> Self::V;
+
+    fn widen_u8_to_i16(self, bytes: HalfVector) -> Self::V;
+    fn widen_u16_to_i32(self, halves: HalfVector) -> Self::V;
+    fn widen_f16(self, halves: HalfVector) -> Self::V;
+    /// For lanes that are in range.
+    fn narrow_i32_to_i16(self, v: Self::V) -> HalfVector;
+    /// For lanes that are in range.
+    fn narrow_i32_to_i8(self, v: Self::V) -> QuarterVector;
+    fn narrow_to_f16(self, v: Self::V) -> HalfVector;
+
+    #[inline(always)]
+    fn zero(self) -> Self::V {
+        self.splat_i32(0)
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::V {
+        self.splat_i32(value.to_bits() as i32)
+    }
+
+    #[inline(always)]
+    fn splat_i16(self, value: i16) -> Self::V {
+        self.splat_i32(i32::from(value) << 16 | i32::from(value as u16))
+    }
+
+    /// The vector at the start of `from`.
+    #[inline(always)]
+    fn load<T: Pod>(self, from: &[T]) -> Self::V {
+        read(from)
+    }
+
+    /// Writes a vector, or part of one, to the start of `to`.
+    #[inline(always)]
+    fn store<V: Pod, T: Pod>(self, v: V, to: &mut [T]) {
+        assert!(size_of_val(to) >= size_of::<V>());
+        // SAFETY: in bounds, and any bytes are valid for both types.
+        unsafe { to.as_mut_ptr().cast::<V>().write_unaligned(v) }
+    }
+
+    #[inline(always)]
+    fn first<T: Pod>(self, v: Self::V) -> T {
+        bytemuck::cast::<_, [T; LANES]>(v)[0]
+    }
+}
+
+/// The vector, or part of one, at the start of `from`.
+#[inline(always)]
+pub(super) fn read<V: Pod, T: Pod>(from: &[T]) -> V {
+    assert!(size_of_val(from) >= size_of::<V>());
+    // SAFETY: in bounds, and any bytes are valid for both types.
+    unsafe { from.as_ptr().cast::<V>().read_unaligned() }
+}
+
+#[inline(always)]
+fn dot_bytes_as_halves<S: Simd>(s: S, sum: S::V, unsigned: S::V, signed: S::V) -> S::V {
+    let low = s.splat_i16(0xff);
+    let sum = s.dot_halves(sum, s.and(unsigned, low), s.shr_i16(s.shl_i16(signed, 8), 8));
+    s.dot_halves(sum, s.and(s.shr_i16(unsigned, 8), low), s.shr_i16(signed, 8))
+}
+
+/// Defines [`Simd`] methods, each as one expression of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only where the processor has these instructions, and none touches memory.
+            unsafe { bytemuck::cast($body) }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// `for $index in 0..$count $body`, always unrolled, so that `$index` is a constant. A count that is not a literal
+/// comes with its largest value.
+macro_rules! unrolled {
+    ($index:ident < $count:literal, $body:block) => {
+        seq_macro::seq!(INDEX in 0..$count {{
+            let $index: usize = INDEX;
+            $body
+        }})
+    };
+    ($index:ident < $count:expr, $most:literal, $body:block) => {
+        seq_macro::seq!(INDEX in 0..$most {
+            if const { INDEX < $count } {
+                let $index: usize = INDEX;
+                $body
+            }
+        })
+    };
+}
+
+pub(super) use unrolled;

@@ -1,0 +1,276 @@
+//! The one multiplication kernel: a group of 64 outputs by a few tokens, over one block of inputs.
+//!
+//! Matrices of every format use it, for one token or many, and so does attention.
+
+use std::marker::PhantomData;
+use std::mem::offset_of;
+
+use super::product::{HEADER_BYTES, Header, Product};
+use super::simd::{LANES, Simd, VECTOR_BYTES, prefetch, unrolled};
+
+/// A *panel* is 16 rows side by side, one to a lane. A *group* is four panels.
+pub(super) const GROUP_PANELS: usize = 4;
+pub(super) const GROUP_ROWS: usize = GROUP_PANELS * LANES;
+
+/// A view of packed bytes whose bounds [`multiply`] has checked, so that the inner loops need not.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor(*const u8);
+
+impl Cursor {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes.as_ptr())
+    }
+
+    #[inline(always)]
+    pub fn at(self, offset: usize) -> Self {
+        Self(self.0.wrapping_add(offset))
+    }
+
+    /// # Safety
+    /// A `T` at `offset` must lie inside the bytes that the cursor was made from.
+    #[inline(always)]
+    pub unsafe fn read<T: bytemuck::Pod>(self, offset: usize) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.add(offset).cast::<T>().read_unaligned() }
+    }
+}
+
+/// Weights as the kernel reads them. A panel is a run of *units*, each of which gives a few vectors.
+pub(super) trait Operands: 'static {
+    type Product: Product;
+    /// Vectors that a unit gives.
+    const VECTORS: usize;
+    const UNIT_BYTES: usize;
+    /// The most tokens that one pass over the weights takes, with 8 registers and with 32.
+    const TILE_TOKENS: [usize; 2];
+
+    const UNIT_INPUTS: usize = Self::VECTORS * <Self::Product as Product>::DEPTH;
+
+    /// # Safety
+    /// `unit` must point to a whole unit, and `index` be below `VECTORS`.
+    unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V;
+
+    /// Adds the products of unit number `unit` of `P` panels with `T` records.
+    ///
+    /// # Safety
+    /// The panels and the records must reach past that unit.
+    #[inline(always)]
+    unsafe fn accumulate<S: Simd, const P: usize, const T: usize>(
+        s: S,
+        sums: &mut [[S::V; P]; T],
+        panels: [Cursor; P],
+        records: [Cursor; T],
+        unit: usize,
+    ) {
+        unrolled!(index < Self::VECTORS, 16, {
+            let mut weights = [s.zero(); P];
+            for p in 0..P {
+                // SAFETY: the caller's promise.
+                weights[p] = unsafe { Self::vector(s, panels[p].at(unit * Self::UNIT_BYTES), index) };
+            }
+            for t in 0..T {
+                // SAFETY: the caller's promise.
+                let word = s.splat_i32(unsafe { records[t].read(HEADER_BYTES + 4 * (unit * Self::VECTORS + index)) });
+                for p in 0..P {
+                    sums[t][p] = Self::Product::accumulate(s, sums[t][p], weights[p], word);
+                }
+            }
+        });
+    }
+}
+
+/// Vectors that need no decoding.
+pub(super) struct Plain<P>(PhantomData<P>);
+
+impl<P: Product> Operands for Plain<P> {
+    type Product = P;
+    const VECTORS: usize = 1;
+    const UNIT_BYTES: usize = VECTOR_BYTES;
+    const TILE_TOKENS: [usize; 2] = [6, 6];
+
+    #[inline(always)]
+    unsafe fn vector<S: Simd>(_: S, unit: Cursor, _: usize) -> S::V {
+        // SAFETY: the caller's promise.
+        unsafe { unit.read(0) }
+    }
+}
+
+pub(super) const fn tile_tokens<S: Simd, O: Operands>() -> usize {
+    let most = O::TILE_TOKENS[S::MANY_REGISTERS as usize];
+    if most < S::MOST_TOKENS { most } else { S::MOST_TOKENS }
+}
+
+/// Four panels, `stride` bytes apart, of `units` units each.
+#[derive(Clone, Copy)]
+pub(super) struct Panels<'a> {
+    pub bytes: &'a [u8],
+    pub stride: usize,
+    pub units: usize,
+    pub scales: &'a [f32; GROUP_ROWS],
+}
+
+/// A record for each of `count` tokens, `stride` bytes apart.
+#[derive(Clone, Copy)]
+pub(super) struct Records<'a> {
+    pub bytes: &'a [u8],
+    pub stride: usize,
+    pub count: usize,
+}
+
+/// 64 sums for each token, `stride` floats apart.
+pub(super) struct Sums<'a> {
+    pub floats: &'a mut [f32],
+    pub stride: usize,
+    /// Whether products are added to them, or replace them.
+    pub add: bool,
+}
+
+/// Memory to fetch while multiplying: `bytes` from `start`, and as many at each of the next three `stride`s.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    pub start: *const u8,
+    pub stride: usize,
+    pub bytes: usize,
+}
+
+/// `sums[token][row] (+)= scales[row] * record scale * Σ weight * activation`
+#[inline(never)]
+pub(super) fn multiply<S: Simd, O: Operands>(s: S, panels: Panels, records: Records, sums: Sums, ahead: Ahead) {
+    let Some(last) = records.count.checked_sub(1) else { return };
+    assert!(panels.bytes.len() >= (GROUP_PANELS - 1) * panels.stride + panels.units * O::UNIT_BYTES);
+    assert!(records.bytes.len() >= last * records.stride + HEADER_BYTES + 4 * panels.units * O::VECTORS);
+    assert!(sums.floats.len() >= last * sums.stride + GROUP_ROWS);
+
+    // Tiles of nearly equal size: a small last one would leave the multipliers idle.
+    let tiles = records.count.div_ceil(tile_tokens::<S, O>());
+    let (size, larger) = (records.count / tiles, records.count % tiles);
+    // Each unit of each tile fetches a little, so that memory and multipliers are busy together.
+    let pace = ahead.bytes.div_ceil(tiles * panels.units);
+    let mut first = 0;
+    for index in 0..tiles {
+        let tokens = size + usize::from(index < larger);
+        let tile = Tile {
+            panels: &panels,
+            records: Cursor::new(records.bytes).at(first * records.stride),
+            record_stride: records.stride,
+            sums: sums.floats[first * sums.stride..].as_mut_ptr(),
+            sum_stride: sums.stride,
+            add: sums.add,
+            ahead: Ahead { start: ahead.start.wrapping_add(index * panels.units * pace), bytes: pace, ..ahead },
+        };
+        macro_rules! by_tokens {
+            ($($tokens:literal: $few_registers:literal),*) => {
+                match tokens {
+                    $($tokens if const { $tokens <= tile_tokens::<S, O>() } => {
+                        if const { S::MANY_REGISTERS } {
+                            // SAFETY: the bounds of all tiles were checked above.
+                            unsafe { tile.run::<S, O, 4, $tokens>(s) }
+                        } else {
+                            // SAFETY: as above.
+                            unsafe { tile.run::<S, O, $few_registers, $tokens>(s) }
+                        }
+                    })*
+                    _ => unreachable!("a tile of {tokens} tokens"),
+                }
+            };
+        }
+        by_tokens!(1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1);
+        first += tokens;
+    }
+}
+
+#[inline(always)]
+fn fetch(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(VECTOR_BYTES) {
+        prefetch(start.wrapping_add(line * VECTOR_BYTES));
+    }
+}
+
+struct Tile<'a> {
+    panels: &'a Panels<'a>,
+    records: Cursor,
+    record_stride: usize,
+    sums: *mut f32,
+    sum_stride: usize,
+    add: bool,
+    /// Its `bytes` are for each unit.
+    ahead: Ahead,
+}
+
+impl Tile<'_> {
+    /// Takes `T` tokens through the panels, `P` at a time, with all their sums in registers.
+    ///
+    /// # Safety
+    /// The panels, `T` records and `T` rows of sums must be in bounds.
+    #[inline(always)]
+    unsafe fn run<S: Simd, O: Operands, const P: usize, const T: usize>(&self, s: S) {
+        s.enable(
+            #[inline(always)]
+            || {
+                for first_panel in (0..GROUP_PANELS).step_by(P) {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.run_panels::<S, O, P, T>(s, first_panel) }
+                }
+            },
+        );
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(always)]
+    unsafe fn run_panels<S: Simd, O: Operands, const P: usize, const T: usize>(&self, s: S, first_panel: usize) {
+        let Panels { bytes, stride, units, scales } = *self.panels;
+        let panels: [Cursor; P] = std::array::from_fn(|p| Cursor::new(bytes).at((first_panel + p) * stride));
+        let records: [Cursor; T] = std::array::from_fn(|t| self.records.at(t * self.record_stride));
+        let mut sums = [[s.zero(); P]; T];
+        if O::Product::HAS_START {
+            for t in 0..T {
+                // SAFETY: a record starts with its header.
+                sums[t] = [s.splat_i32(unsafe { records[t].read(offset_of!(Header, start)) }); P];
+            }
+        }
+        let Ahead { start, stride: ahead_stride, bytes: pace } = self.ahead;
+        let mut ahead = start.wrapping_add(first_panel * ahead_stride);
+        let mut unit = 0;
+        // One token waits on memory, which is fastest when each stream is read several lines at a time.
+        if const { T == 1 } {
+            let run = const { (4 * VECTOR_BYTES).div_ceil(O::UNIT_BYTES) };
+            while unit + run <= units {
+                unrolled!(p < P, 4, {
+                    fetch(ahead.wrapping_add(p * ahead_stride), run * O::UNIT_BYTES);
+                    let mut sum = [[sums[0][p]]];
+                    for unit in unit..unit + run {
+                        // SAFETY: the caller's promise.
+                        unsafe { O::accumulate(s, &mut sum, [panels[p]], [records[0]], unit) };
+                    }
+                    sums[0][p] = sum[0][0];
+                });
+                (unit, ahead) = (unit + run, ahead.wrapping_add(run * pace));
+            }
+        }
+        if const { T > 1 || O::UNIT_BYTES < 4 * VECTOR_BYTES } {
+            for unit in unit..units {
+                for p in 0..P {
+                    fetch(ahead.wrapping_add(p * ahead_stride), O::UNIT_BYTES);
+                }
+                ahead = ahead.wrapping_add(pace);
+                // SAFETY: the caller's promise.
+                unsafe { O::accumulate(s, &mut sums, panels, records, unit) };
+            }
+        }
+        for t in 0..T {
+            // SAFETY: a record starts with its header.
+            let token_scale = s.splat(unsafe { records[t].read(offset_of!(Header, scale)) });
+            for p in 0..P {
+                let column = (first_panel + p) * LANES;
+                let scale = s.mul(s.load(&scales[column..]), token_scale);
+                // SAFETY: the caller's promise; the pointer comes from a mutable borrow of all the sums.
+                unsafe {
+                    let out = self.sums.add(t * self.sum_stride + column).cast::<S::V>();
+                    let earlier = if self.add { out.read_unaligned() } else { s.zero() };
+                    out.write_unaligned(s.mul_add(O::Product::sum_to_f32(s, sums[t][p]), scale, earlier));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! `tenon eval`
+
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use indicatif::ProgressIterator;
+use serde::Serialize;
+use tenon::{Model, ModelOptions, Precision, SequenceOptions, TextOptions, Weights};
+
+use crate::loading::ModelArguments;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// A UTF-8 text file. It is cut into pieces, and the second half of each is scored
+    text: PathBuf,
+    /// Tokens in a piece
+    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u32).range(4..))]
+    piece_tokens: u32,
+    /// The most pieces to score
+    #[arg(long, default_value = "4")]
+    pieces: NonZero<usize>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    tokens_scored: usize,
+    weight_bytes: usize,
+    perplexity: f64,
+    exact_perplexity: f64,
+    /// From the exact model's distribution to this one's, in nats.
+    mean_kl: f64,
+    /// The share of positions at which both prefer the same token.
+    same_top_token: f64,
+}
+
+fn log_probabilities(logits: &[f32]) -> Vec<f64> {
+    let peak = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
+    let normaliser = peak + logits.iter().map(|&logit| (f64::from(logit) - peak).exp()).sum::<f64>().ln();
+    logits.iter().map(|&logit| f64::from(logit) - normaliser).collect()
+}
+
+fn top_token(values: &[f64]) -> Option<usize> {
+    (0..values.len()).max_by(|&a, &b| values[a].total_cmp(&values[b]))
+}
+
+/// Shows `visit` the logits that predict each token after the middle one.
+fn score(model: &Model, piece: &[u32], visit: impl FnMut(&[f32])) -> Result<()> {
+    let mut sequence = model.sequence(SequenceOptions { max_tokens: piece.len() })?;
+    let (context, scored) = piece[..piece.len() - 1].split_at(piece.len() / 2);
+    sequence.prefill(context)?;
+    sequence.prefill_with_logits(scored, visit)?;
+    // NaN anywhere in the cache reaches the last logits.
+    sequence.logits()?;
+    Ok(())
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let text = std::fs::read_to_string(&arguments.text).with_context(|| arguments.text.display().to_string())?;
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let source = arguments.model.prepare()?;
+    let model = source.load(arguments.model.options())?;
+    let start = model.tokenizer()?.encode("", TextOptions::default())?;
+    let tokens = model.tokenizer()?.encode(&text, TextOptions::default())?;
+    let length = arguments.piece_tokens as usize;
+    ensure!(tokens.len() >= length, "the text has {} tokens, and a piece needs {length}", tokens.len());
+    let exact = source.load(ModelOptions { weights: Weights::Stored, precision: Precision::Exact })?;
+
+    let mut sums = Report::default();
+    for piece in tokens.chunks_exact(length).take(arguments.pieces.get()).progress() {
+        let piece = [&start, &piece[start.len()..]].concat();
+        let mut exact_rows = Vec::new();
+        score(&exact, &piece, |logits| exact_rows.push(logits.to_vec()))?;
+        let mut expected = exact_rows.iter().zip(&piece[length / 2 + 1..]);
+        score(&model, &piece, |logits| {
+            let Some((exact_logits, &next)) = expected.next() else { return };
+            let (ours, exact) = (log_probabilities(logits), log_probabilities(exact_logits));
+            sums.tokens_scored += 1;
+            sums.perplexity -= ours[next as usize];
+            sums.exact_perplexity -= exact[next as usize];
+            sums.mean_kl += exact.iter().zip(&ours).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+            sums.same_top_token += f64::from(top_token(&ours) == top_token(&exact));
+        })?;
+    }
+    let count = sums.tokens_scored as f64;
+    let report = Report {
+        tokens_scored: sums.tokens_scored,
+        weight_bytes: model.weight_bytes().total,
+        perplexity: (sums.perplexity / count).exp(),
+        exact_perplexity: (sums.exact_perplexity / count).exp(),
+        mean_kl: sums.mean_kl / count,
+        same_top_token: sums.same_top_token / count,
+    };
+    let out = &mut io::stdout().lock();
+    if arguments.json {
+        return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
+    }
+    writeln!(out, "tokens scored   {}", report.tokens_scored)?;
+    writeln!(out, "weights         {:.1} MB", report.weight_bytes as f64 / 1e6)?;
+    writeln!(out, "perplexity      {:.4} (exact: {:.4})", report.perplexity, report.exact_perplexity)?;
+    writeln!(out, "mean KL         {:.6}", report.mean_kl)?;
+    Ok(writeln!(out, "same top token  {:.1}%", 100.0 * report.same_top_token)?)
+}

@@ -1,0 +1,76 @@
+//! Finds a model's folder, downloading it if need be.
+
+use std::collections::HashMap;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, split_id};
+use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+use tenon::Checkpoint;
+
+/// What Tenon reads. Repositories often hold the same weights in other formats too.
+const WANTED_FILES: [&str; 10] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model[-_.]*.safetensors",
+];
+
+/// `model` is a folder, or failing that a hub name. A whole copy in the hub cache is used without the network.
+pub fn resolve(model: &Path) -> Result<PathBuf> {
+    if model.exists() {
+        return Ok(model.into());
+    }
+    let is_name = matches!(model.components().collect::<Vec<_>>()[..], [Component::Normal(_), Component::Normal(_)]);
+    let Some(name) = model.to_str().filter(|_| is_name) else {
+        bail!("{} is neither a folder nor a hub name of the form owner/model", model.display());
+    };
+    let (owner, repository) = split_id(name);
+    let repository = HFClientSync::new()?.model(owner, repository);
+    if let Ok(folder) = repository.snapshot_download().local_files_only(true).send()
+        && ["config.json", "tokenizer.json", "tokenizer_config.json"].iter().all(|file| folder.join(file).exists())
+        && Checkpoint::open(&folder).is_ok()
+    {
+        return Ok(folder);
+    }
+    let style = ProgressStyle::with_template("downloading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style);
+    let folder = repository
+        .snapshot_download()
+        .allow_patterns(WANTED_FILES.map(String::from).into())
+        .progress(Download { bar: bar.clone(), files: Mutex::default() })
+        .send();
+    bar.finish_and_clear();
+    folder.with_context(|| format!("there is no folder {name}, and downloading it from the hub failed"))
+}
+
+struct Download {
+    bar: ProgressBar,
+    /// Bytes received of each file.
+    files: Mutex<HashMap<String, u64>>,
+}
+
+impl ProgressHandler for Download {
+    fn on_progress(&self, event: &ProgressEvent) {
+        match event {
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => self.bar.set_length(*total_bytes),
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                let mut received = self.files.lock();
+                received.extend(files.iter().map(|file| (file.filename.clone(), file.bytes_completed)));
+                self.bar.set_position(self.bar.position().max(received.values().sum()));
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => {
+                self.bar.set_position(self.bar.position().max(*bytes_completed));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The `tenon` command.
+
+mod bench;
+mod eval;
+mod hub;
+mod loading;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs language models straight from Hugging Face folders.
+#[derive(Parser)]
+#[command(name = "tenon", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt
+    Run(run::Arguments),
+    /// Time prefill and decode
+    Bench(bench::Arguments),
+    /// Measure what a weight format costs on your text: perplexity, and KL divergence from exact mode
+    Eval(eval::Arguments),
+    /// Download a model from the Hugging Face hub, and print its folder
+    Download {
+        /// A hub name such as HuggingFaceTB/SmolLM2-135M-Instruct
+        model: String,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Eval(arguments) => eval::run(&arguments),
+        Command::Download { model } => hub::resolve(model.as_ref()).map(|folder| println!("{}", folder.display())),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as `head` has.
+        Err(error)
+            if error.downcast_ref().is_some_and(|e: &std::io::Error| e.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

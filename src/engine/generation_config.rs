@@ -1,0 +1,60 @@
+//! What a folder says about generating: where to stop, and how to sample.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::Sampling;
+use crate::{Result, Tokenizer, files};
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct GenerationConfig {
+    pub end_tokens: Vec<u32>,
+    pub sampling: Sampling,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a token id or a list of them")]
+enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+#[derive(Deserialize, Default)]
+struct Saved {
+    eos_token_id: Option<Ids>,
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+}
+
+fn read(path: &Path) -> Result<Saved> {
+    let saved: Option<Saved> =
+        files::settings(&files::read_optional_json(path)?).map_err(|error| error.context(path.display()))?;
+    Ok(saved.unwrap_or_default())
+}
+
+impl GenerationConfig {
+    pub fn from_folder(folder: &Path, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        let (config, saved) = (read(&folder.join("config.json"))?, read(&folder.join("generation_config.json"))?);
+        // The three files often disagree, and a turn ends at any of their ids.
+        let listed = [config.eos_token_id, saved.eos_token_id].into_iter().flatten().flat_map(|ids| match ids {
+            Ids::One(id) => vec![id],
+            Ids::Many(ids) => ids,
+        });
+        let mut end_tokens: Vec<u32> = listed.filter_map(|id| id.try_into().ok()).collect();
+        end_tokens.extend(tokenizer.and_then(Tokenizer::end_token));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        let sampling = Sampling {
+            temperature: if saved.do_sample == Some(true) { saved.temperature.unwrap_or(1.0) } else { 0.0 },
+            top_k: saved.top_k.and_then(|k| k.try_into().ok()).unwrap_or(0),
+            top_p: saved.top_p.unwrap_or(1.0),
+            min_p: saved.min_p.unwrap_or(0.0),
+            seed: None,
+        };
+        Ok(Self { end_tokens, sampling })
+    }
+}

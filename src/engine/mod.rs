@@ -1,0 +1,83 @@
+//! The handles that hosts hold: an engine, its models, and their sequences.
+
+mod generation_config;
+mod model;
+mod sampling;
+mod sequence;
+
+use std::num::NonZero;
+use std::path::Path;
+use std::sync::Arc;
+
+use generation_config::GenerationConfig;
+pub use model::Model;
+pub use sampling::{Sampler, Sampling};
+pub use sequence::Sequence;
+
+use crate::backend::{Backend, Progress, cpu, reference};
+use crate::error::bail;
+use crate::memory::Allocator;
+use crate::{BuiltModel, Device, EngineOptions, ModelOptions, Result, Tokenizer, models};
+
+/// A device and its workers. Clones share them; they stop when the last clone and the last model are dropped.
+#[derive(Clone)]
+pub struct Engine {
+    backend: Arc<dyn Backend>,
+    device: Device,
+}
+
+impl Engine {
+    /// Starts the workers, which sleep until there is work.
+    pub fn new(options: EngineOptions) -> Result<Self> {
+        let (backend, device): (Box<dyn Backend>, _) = match options.device {
+            Device::Auto | Device::Cpu => {
+                // More threads than cores could only take turns.
+                let usable = std::thread::available_parallelism().map_or(1, NonZero::get);
+                let threads = if options.threads == 0 { usable } else { options.threads.min(usable) };
+                (cpu::create(threads, options.instruction_set)?, Device::Cpu)
+            }
+            Device::Reference => (Box::new(reference::Reference), Device::Reference),
+            Device::Cuda => bail!(Unsupported, "this version of Tenon has no CUDA back end"),
+        };
+        Ok(Self { backend: backend.into(), device })
+    }
+
+    /// The device in use: never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The device in words, such as `CPU, AVX2, 8 threads`.
+    pub fn description(&self) -> String {
+        self.backend.description()
+    }
+
+    /// The device's memory.
+    pub fn allocator(&self) -> &dyn Allocator {
+        self.backend.allocator()
+    }
+
+    /// Loads a Hugging Face model folder. Its files are not needed afterwards.
+    pub fn load(&self, folder: impl AsRef<Path>, options: ModelOptions) -> Result<Model> {
+        self.load_with_progress(folder, options, &mut |_| ())
+    }
+
+    /// [`Self::load`], reporting how far it is.
+    pub fn load_with_progress(
+        &self,
+        folder: impl AsRef<Path>,
+        options: ModelOptions,
+        progress: Progress<'_>,
+    ) -> Result<Model> {
+        let folder = folder.as_ref();
+        let built = models::build(folder)?;
+        let tokenizer = Tokenizer::from_folder(folder, built.plan.vocab_size())?;
+        let generation = GenerationConfig::from_folder(folder, tokenizer.as_ref())?;
+        Model::new(self, built, options, tokenizer, generation, progress)
+    }
+
+    /// Loads a model that a flow has built. It has no tokenizer.
+    pub fn load_built(&self, built: BuiltModel, options: ModelOptions) -> Result<Model> {
+        Model::new(self, built, options, None, GenerationConfig::default(), &mut |_| ())
+    }
+}

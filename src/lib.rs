@@ -1,0 +1,54 @@
+//! Tenon is a language-model inference engine that lives inside your program.
+//!
+//! ```no_run
+//! use tenon::{Engine, Sampler, Sampling};
+//!
+//! # fn main() -> tenon::Result<()> {
+//! let model = Engine::new(Default::default())?.load("SmolLM2-135M-Instruct", Default::default())?;
+//! let tokenizer = model.tokenizer()?;
+//! let mut sequence = model.sequence(Default::default())?;
+//! sequence.prefill(&tokenizer.encode_chat(r#"[{"role": "user", "content": "Why is the sky blue?"}]"#)?)?;
+//!
+//! let (mut sampler, mut text) = (Sampler::new(Sampling::default())?, tokenizer.detokenizer());
+//! loop {
+//!     let token = sampler.sample(&sequence)?;
+//!     if model.is_end_token(token) {
+//!         break;
+//!     }
+//!     print!("{}", text.push(token)?);
+//!     sequence.decode(token)?;
+//! }
+//! println!("{}", text.finish()?);
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod backend;
+mod cache;
+mod engine;
+mod error;
+mod ffi;
+mod files;
+mod flow;
+mod memory;
+mod models;
+mod numbers;
+mod options;
+mod panics;
+mod plan;
+mod text;
+mod weights;
+
+pub use backend::{Progress, WeightBytes};
+pub use cache::{KvDtype, KvShape, PreAllocKvCache};
+pub use engine::{Engine, Model, Sampler, Sampling, Sequence};
+pub use error::{Error, ErrorKind, Result};
+pub use flow::{BuiltModel, FlowStage, ModelFlow};
+pub use memory::{Allocator, Host, Memory};
+pub use models::{Llama32Config, Llama32Flow, RopeConfig, RopeScaling};
+pub use options::{Device, EngineOptions, InstructionSet, ModelOptions, Precision, SequenceOptions, Weights};
+pub use plan::Plan;
+pub use text::{Detokenizer, TextOptions, Tokenizer};
+pub use weights::{Checkpoint, Dtype, Tensor, WeightLoader};

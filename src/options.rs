@@ -1,0 +1,85 @@
+//! What a host may choose. Every default is the safe one.
+
+/// Where models run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The best device that is known to work: today the CPU.
+    #[default]
+    Auto,
+    /// The tuned CPU kernels.
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+    /// Plain loops that read like the formulas, on stored weights: slow, for checking the others.
+    Reference,
+}
+
+/// The CPU kernels' instruction set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// Plain Rust, for any processor.
+    Portable,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX2 with AVX-VNNI.
+    AvxVnni,
+    /// AVX-512 F, BW and VNNI.
+    Avx512,
+}
+
+impl InstructionSet {
+    /// From the slowest to the fastest.
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512];
+}
+
+/// Options of an [`Engine`](crate::Engine).
+#[derive(Debug, Clone, Copy, Default)]
+pub struct EngineOptions {
+    /// Where models run.
+    pub device: Device,
+    /// The most threads that work on a call, the caller's included. Zero, or more than the process may use by its
+    /// affinity and CPU quota, means as many as it may use.
+    pub threads: usize,
+    /// `None` takes the best that the processor has.
+    pub instruction_set: Option<InstructionSet>,
+}
+
+/// How a model's matrices are kept in memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Weights {
+    /// The checkpoint's values.
+    #[default]
+    Stored,
+    /// Quantised at load to about 8.1 bits a weight.
+    Q8,
+    /// Quantised at load to about 4.6 bits a weight.
+    Q4,
+}
+
+/// How a model computes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// Activations and caches are rounded, within the documented quality budgets.
+    #[default]
+    Fast,
+    /// Everything is computed and cached in `f32`.
+    Exact,
+}
+
+/// Options of a [`Model`](crate::Model).
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ModelOptions {
+    /// How matrices are kept.
+    pub weights: Weights,
+    /// How the model computes.
+    pub precision: Precision,
+}
+
+/// Options of a [`Sequence`](crate::Sequence).
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SequenceOptions {
+    /// The most tokens that the sequence can hold. Zero means the model's context length, up to 8,192.
+    pub max_tokens: usize,
+}

@@ -1,0 +1,133 @@
+//! The plan: a flat list of coarse, already fused operations over buffers assigned ahead of time.
+//!
+//! A buffer holds one row of `f32` for each token of a step. Tokens, positions and caches are data of the step, so
+//! one plan serves prefill, decode and mixed batches. A plan knows no model family and no device.
+
+mod display;
+mod matrix;
+mod rotary;
+
+use std::sync::Arc;
+
+pub(crate) use matrix::Matrix;
+pub(crate) use rotary::Rotary;
+
+use crate::cache::KvShape;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BufferId(pub usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct MatrixId(pub usize);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Buffer {
+    pub name: &'static str,
+    pub width: usize,
+}
+
+/// A small parameter that is never quantised.
+pub(crate) type Vector = Arc<[f32]>;
+
+/// `gain ⊙ x / sqrt(mean(x²) + epsilon)`
+#[derive(Debug, Clone)]
+pub(crate) struct Norm {
+    pub gain: Vector,
+    pub epsilon: f32,
+}
+
+impl Norm {
+    pub fn apply(&self, x: &[f32]) -> Vec<f32> {
+        let mean_square = x.iter().map(|&x| f64::from(x * x)).sum::<f64>() / x.len() as f64;
+        let rms = (mean_square as f32 + self.epsilon).sqrt();
+        x.iter().zip(self.gain.iter()).map(|(x, gain)| x / rms * gain).collect()
+    }
+}
+
+/// What becomes of a product `y`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Epilogue {
+    /// `output = y`
+    Store,
+    /// `output += y`
+    Add,
+    /// `output = silu(first half of y) ⊙ second half of y`
+    SwiGlu,
+}
+
+/// `epilogue(matrix · norm(input) + bias)`
+#[derive(Debug, Clone)]
+pub(crate) struct Linear {
+    pub input: BufferId,
+    pub norm: Option<Norm>,
+    pub matrix: MatrixId,
+    pub bias: Option<Vector>,
+    pub epilogue: Epilogue,
+    pub output: BufferId,
+}
+
+/// Rotates queries and keys, appends keys and values to the cache, and attends causally with grouped queries.
+#[derive(Debug, Clone)]
+pub(crate) struct Attention {
+    /// All query heads, then all key heads, then all value heads.
+    pub qkv: BufferId,
+    pub heads: usize,
+    /// Which layer of the cache this is. The plan's [`KvShape`] gives the other sizes.
+    pub cache_layer: usize,
+    pub scale: f32,
+    pub output: BufferId,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Op {
+    /// `output = table[token]`
+    Embed {
+        table: MatrixId,
+        output: BufferId,
+    },
+    Linear(Linear),
+    Attention(Attention),
+    /// Drops from every buffer the rows whose output nobody asked for. It follows the last operation in which
+    /// tokens meet.
+    KeepOutputRows,
+}
+
+impl Op {
+    /// Whether a token's row depends on other tokens' rows.
+    pub(crate) fn mixes_tokens(&self) -> bool {
+        matches!(self, Self::Attention(_))
+    }
+}
+
+/// What a back end runs. `Display` prints it, an operation a line.
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) matrices: Vec<Matrix>,
+    pub(crate) ops: Vec<Op>,
+    pub(crate) kv: KvShape,
+    pub(crate) rotary: Rotary,
+    pub(crate) output: BufferId,
+}
+
+impl Plan {
+    pub(crate) fn width(&self, buffer: BufferId) -> usize {
+        self.buffers[buffer.0].width
+    }
+
+    /// The number of token ids.
+    pub(crate) fn vocab_size(&self) -> usize {
+        let tables = self.ops.iter().filter_map(|op| match op {
+            Op::Embed { table, .. } => Some(self.matrices[table.0].rows()),
+            _ => None,
+        });
+        tables.min().unwrap_or(0)
+    }
+
+    pub(crate) fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Linear(linear) => Some(linear),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,31 @@
+//! Checkpoints, and the tensors that flows take from them.
+
+mod checkpoint;
+mod tensor;
+
+pub use checkpoint::Checkpoint;
+pub use tensor::{Dtype, Tensor};
+
+use std::collections::HashMap;
+
+use crate::Result;
+use crate::error::error;
+
+/// Where a flow finds its weights, by their Hugging Face names.
+pub trait WeightLoader {
+    /// Whether there is a tensor of this name.
+    fn contains(&self, name: &str) -> bool;
+
+    /// The tensor of this name. Its values are read later, when a back end packs it.
+    fn tensor(&mut self, name: &str) -> Result<Tensor>;
+}
+
+impl WeightLoader for HashMap<String, Tensor> {
+    fn contains(&self, name: &str) -> bool {
+        self.contains_key(name)
+    }
+
+    fn tensor(&mut self, name: &str) -> Result<Tensor> {
+        self.get(name).cloned().ok_or_else(|| error!(InvalidModel, "there is no tensor {name}"))
+    }
+}
