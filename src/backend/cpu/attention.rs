@@ -245,9 +245,10 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                     let block = unsafe { stream.cache.read(block_offset(start / BLOCK_TOKENS), head_bytes) };
                     let scales = |at: usize| bytemuck::from_bytes(&block[at..][..4 * BLOCK_TOKENS]);
                     let next = if start + BLOCK_TOKENS < end { block_offset(1) - block_offset(0) } else { 0 };
-                    let ahead = |from: usize, bytes: usize| {
-                        let stride = bytes / GROUP_PANELS;
-                        Ahead { start: block.as_ptr().wrapping_add(next + from), stride, bytes: stride }
+                    let ahead = |from: usize, stride: usize| Ahead {
+                        start: block.as_ptr().wrapping_add(next + from),
+                        stride,
+                        pace: VECTOR_BYTES,
                     };
                     let first = self.queries_before(tile, start);
 
@@ -258,7 +259,7 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                         Panels { bytes: &block[keys..], stride: units * VECTOR_BYTES, units, scales: key_scales },
                         Records { bytes: &queries[first * query_bytes..], stride: query_bytes, count: count - first },
                         Sums { floats: &mut scores[first * BLOCK_TOKENS..], stride: BLOCK_TOKENS, add: false },
-                        ahead(0, values),
+                        ahead(keys, units * VECTOR_BYTES),
                     );
                     for index in first..count {
                         Partial(&mut partials[index * floats..][..floats]).weigh::<S, P>(
@@ -285,7 +286,7 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                                 stride: floats,
                                 add: true,
                             },
-                            ahead(values + group * bytes.len(), bytes.len()),
+                            ahead(values + group * bytes.len(), stride),
                         );
                     }
                 }

@@ -200,12 +200,13 @@ impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
                     let distance =
                         if tokens.len() <= tile_tokens::<S, F>() { FETCH_DISTANCE } else { Self::BLOCK_BYTES };
                     let start = bytes.as_ptr().wrapping_add(distance);
-                    let ahead = Ahead { start, stride: group.stride, bytes: panels.units * F::UNIT_BYTES };
+                    let ahead = Ahead { start, stride: group.stride, pace: F::UNIT_BYTES };
                     if direct {
                         multiply::<S, F>(s, panels, records, sums, ahead);
                     } else {
                         Self::widen_block(s, panels, wide);
                         let (stride, units) = (Self::WIDE_BLOCK_BYTES, width / F::Wide::UNIT_INPUTS);
+                        let ahead = Ahead { pace: Self::BLOCK_BYTES.div_ceil(BLOCK / F::Wide::UNIT_INPUTS), ..ahead };
                         multiply::<S, F::Wide>(
                             s,
                             Panels { bytes: wide, stride, units, ..panels },

@@ -23,7 +23,7 @@ pub(super) struct Header {
     pub scale: f32,
     /// For [`Bytes`]: cancels the 128 that makes the weights unsigned.
     pub start: i32,
-    /// For grouped [`Bytes`], for each grain: the sum of the first halves of their words, and of the second.
+    /// For [`Bytes`]: the sum of each half of each grain, for weights that have an offset for each.
     pub group_sums: [[i16; 2]; BLOCK / GRAIN],
     padding: [u32; 10],
 }
@@ -126,12 +126,11 @@ impl Product for Halves {
 }
 
 /// Signed bytes of activations by unsigned bytes of weights, which stand 128 above their value.
-/// `GROUPED` is for weights that apply their own offsets, and so need [`Header::group_sums`].
-pub(super) struct Bytes<const GROUPED: bool>;
+pub(super) struct Bytes;
 
-impl<const GROUPED: bool> Product for Bytes<GROUPED> {
+impl Product for Bytes {
     const DEPTH: usize = 4;
-    const HAS_START: bool = !GROUPED;
+    const HAS_START: bool = true;
 
     #[inline(always)]
     fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
@@ -143,25 +142,21 @@ impl<const GROUPED: bool> Product for Bytes<GROUPED> {
         let peak = max_lanes_i32(s, peak);
         header.scale = s.first::<f32>(peak) * (1.0 / 127.0);
         let factor = s.div(s.splat(127.0), peak);
-        let mut total = s.zero();
-        for (index, (grain, out)) in values.chunks_exact(GRAIN).zip(words.chunks_exact_mut(GRAIN)).enumerate() {
-            let mut sum = s.zero();
+        let mut total = 0;
+        let grains = values.chunks_exact(GRAIN).zip(words.chunks_exact_mut(GRAIN));
+        for ((grain, out), group_sums) in grains.zip(&mut header.group_sums) {
+            let mut codes = [s.zero(); GRAIN / LANES];
             unrolled!(part < 4, {
-                let codes = s.round_to_i32(s.mul(s.load(&grain[part * LANES..]), factor));
-                s.store(s.narrow_i32_to_i8(codes), &mut out[part * LANES..]);
-                sum = s.add_i32(sum, codes);
+                codes[part] = s.round_to_i32(s.mul(s.load(&grain[part * LANES..]), factor));
+                s.store(s.narrow_i32_to_i8(codes[part]), &mut out[part * LANES..]);
             });
-            if GROUPED {
-                unrolled!(level < 3, {
-                    sum = s.add_i32(sum, s.exchange(sum, [8, 4, 1][level]));
-                });
-                header.group_sums[index] = [s.first::<i32>(sum) as i16, s.first::<i32>(s.exchange(sum, 2)) as i16];
-            }
-            total = s.add_i32(total, sum);
+            // Both sums at once, the second 16 bits up.
+            let both = s.add_i32(s.add_i32(codes[0], codes[1]), s.shl_i32(s.add_i32(codes[2], codes[3]), 16));
+            let both: i32 = s.first(sum_lanes_i32(s, both));
+            *group_sums = [both as i16, (both.wrapping_add(0x8000) >> 16) as i16];
+            total += i32::from(group_sums[0]) + i32::from(group_sums[1]);
         }
-        if Self::HAS_START {
-            header.start = s.first::<i32>(sum_lanes_i32(s, total)).wrapping_mul(-128);
-        }
+        header.start = -128 * total;
     }
 
     #[inline(always)]

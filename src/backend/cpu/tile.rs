@@ -12,6 +12,8 @@ use super::simd::{LANES, Simd, VECTOR_BYTES, prefetch, unrolled};
 pub(super) const GROUP_PANELS: usize = 4;
 pub(super) const GROUP_ROWS: usize = GROUP_PANELS * LANES;
 
+const RUN_BYTES: usize = 4 * VECTOR_BYTES;
+
 /// A view of packed bytes whose bounds [`multiply`] has checked, so that the inner loops need not.
 #[derive(Clone, Copy)]
 pub(super) struct Cursor(*const u8);
@@ -62,21 +64,37 @@ pub(super) trait Operands: 'static {
         records: [Cursor; T],
         unit: usize,
     ) {
-        unrolled!(index < Self::VECTORS, 16, {
-            let mut weights = [s.zero(); P];
-            for p in 0..P {
-                // SAFETY: the caller's promise.
-                weights[p] = unsafe { Self::vector(s, panels[p].at(unit * Self::UNIT_BYTES), index) };
-            }
-            for t in 0..T {
-                // SAFETY: the caller's promise.
-                let word = s.splat_i32(unsafe { records[t].read(HEADER_BYTES + 4 * (unit * Self::VECTORS + index)) });
-                for p in 0..P {
-                    sums[t][p] = Self::Product::accumulate(s, sums[t][p], weights[p], word);
-                }
-            }
-        });
+        // SAFETY: the caller's promise.
+        unsafe { accumulate_vectors::<S, Self, P, T>(s, sums, panels, records, unit) }
     }
+}
+
+/// [`Operands::accumulate`], a decoded vector at a time.
+///
+/// # Safety
+/// As for that.
+#[inline(always)]
+pub(super) unsafe fn accumulate_vectors<S: Simd, O: Operands + ?Sized, const P: usize, const T: usize>(
+    s: S,
+    sums: &mut [[S::V; P]; T],
+    panels: [Cursor; P],
+    records: [Cursor; T],
+    unit: usize,
+) {
+    unrolled!(index < O::VECTORS, 16, {
+        let mut weights = [s.zero(); P];
+        for p in 0..P {
+            // SAFETY: the caller's promise.
+            weights[p] = unsafe { O::vector(s, panels[p].at(unit * O::UNIT_BYTES), index) };
+        }
+        for t in 0..T {
+            // SAFETY: the caller's promise.
+            let word = s.splat_i32(unsafe { records[t].read(HEADER_BYTES + 4 * (unit * O::VECTORS + index)) });
+            for p in 0..P {
+                sums[t][p] = O::Product::accumulate(s, sums[t][p], weights[p], word);
+            }
+        }
+    });
 }
 
 /// Vectors that need no decoding.
@@ -125,79 +143,89 @@ pub(super) struct Sums<'a> {
     pub add: bool,
 }
 
-/// Memory to fetch while multiplying: `bytes` from `start`, and as many at each of the next three `stride`s.
+/// Memory to fetch while multiplying: from `start` and each of the next three `stride`s, `pace` bytes for each unit.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
     pub start: *const u8,
     pub stride: usize,
-    pub bytes: usize,
+    pub pace: usize,
 }
 
 /// `sums[token][row] (+)= scales[row] * record scale * Σ weight * activation`
-#[inline(never)]
+///
+/// One token is multiplied in line: between its blocks, even a call would let the memory bus run dry.
+#[inline(always)]
 pub(super) fn multiply<S: Simd, O: Operands>(s: S, panels: Panels, records: Records, sums: Sums, ahead: Ahead) {
     let Some(last) = records.count.checked_sub(1) else { return };
     assert!(panels.bytes.len() >= (GROUP_PANELS - 1) * panels.stride + panels.units * O::UNIT_BYTES);
     assert!(records.bytes.len() >= last * records.stride + HEADER_BYTES + 4 * panels.units * O::VECTORS);
     assert!(sums.floats.len() >= last * sums.stride + GROUP_ROWS);
-
-    // Tiles of nearly equal size: a small last one would leave the multipliers idle.
-    let tiles = records.count.div_ceil(tile_tokens::<S, O>());
-    let (size, larger) = (records.count / tiles, records.count % tiles);
-    // Each unit of each tile fetches a little, so that memory and multipliers are busy together.
-    let pace = ahead.bytes.div_ceil(tiles * panels.units);
-    let mut first = 0;
-    for index in 0..tiles {
-        let tokens = size + usize::from(index < larger);
-        let tile = Tile {
-            panels: &panels,
-            records: Cursor::new(records.bytes).at(first * records.stride),
-            record_stride: records.stride,
-            sums: sums.floats[first * sums.stride..].as_mut_ptr(),
-            sum_stride: sums.stride,
-            add: sums.add,
-            ahead: Ahead { start: ahead.start.wrapping_add(index * panels.units * pace), bytes: pace, ..ahead },
-        };
-        macro_rules! by_tokens {
-            ($($tokens:literal: $few_registers:literal),*) => {
-                match tokens {
-                    $($tokens if const { $tokens <= tile_tokens::<S, O>() } => {
-                        if const { S::MANY_REGISTERS } {
-                            // SAFETY: the bounds of all tiles were checked above.
-                            unsafe { tile.run::<S, O, 4, $tokens>(s) }
-                        } else {
-                            // SAFETY: as above.
-                            unsafe { tile.run::<S, O, $few_registers, $tokens>(s) }
-                        }
-                    })*
-                    _ => unreachable!("a tile of {tokens} tokens"),
-                }
-            };
+    let tile = Tile {
+        panels,
+        records: Cursor::new(records.bytes),
+        record_stride: records.stride,
+        sums: sums.floats.as_mut_ptr(),
+        sum_stride: sums.stride,
+        add: sums.add,
+        ahead,
+    };
+    // SAFETY: the bounds were checked above.
+    unsafe {
+        if const { tile_tokens::<S, O>() > 0 } && records.count == 1 {
+            tile.run_panels::<S, O, GROUP_PANELS, 1>(s, 0);
+        } else {
+            tile.run_all::<S, O>(s, records.count);
         }
-        by_tokens!(1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1);
-        first += tokens;
     }
 }
 
-#[inline(always)]
-fn fetch(start: *const u8, bytes: usize) {
-    for line in 0..bytes.div_ceil(VECTOR_BYTES) {
-        prefetch(start.wrapping_add(line * VECTOR_BYTES));
-    }
-}
-
+#[derive(Clone, Copy)]
 struct Tile<'a> {
-    panels: &'a Panels<'a>,
+    panels: Panels<'a>,
     records: Cursor,
     record_stride: usize,
     sums: *mut f32,
     sum_stride: usize,
     add: bool,
-    /// Its `bytes` are for each unit.
     ahead: Ahead,
 }
 
 impl Tile<'_> {
+    /// Cuts `tokens` into tiles of nearly equal size: a small last one would leave the multipliers idle.
+    ///
+    /// # Safety
+    /// The panels, and a record and a row of sums for each token, must be in bounds.
+    #[inline(never)]
+    unsafe fn run_all<S: Simd, O: Operands>(mut self, s: S, tokens: usize) {
+        let tiles = tokens.div_ceil(tile_tokens::<S, O>());
+        let (size, larger) = (tokens / tiles, tokens % tiles);
+        // Each tile fetches its share, so that memory and multipliers are busy together.
+        self.ahead.pace = self.ahead.pace.div_ceil(tiles);
+        for index in 0..tiles {
+            let tokens = size + usize::from(index < larger);
+            macro_rules! by_tokens {
+                ($($tokens:literal: $panels_with_few_registers:literal),*) => {
+                    match tokens {
+                        $($tokens if const { $tokens <= tile_tokens::<S, O>() } => {
+                            if const { S::MANY_REGISTERS } {
+                                // SAFETY: the caller's promise.
+                                unsafe { self.run::<S, O, GROUP_PANELS, $tokens>(s) }
+                            } else {
+                                // SAFETY: the caller's promise.
+                                unsafe { self.run::<S, O, $panels_with_few_registers, $tokens>(s) }
+                            }
+                        })*
+                        _ => unreachable!("a tile of {tokens} tokens"),
+                    }
+                };
+            }
+            by_tokens!(1: 2, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1);
+            self.records = self.records.at(tokens * self.record_stride);
+            self.sums = self.sums.wrapping_add(tokens * self.sum_stride);
+            self.ahead.start = self.ahead.start.wrapping_add(self.panels.units * self.ahead.pace);
+        }
+    }
+
     /// Takes `T` tokens through the panels, `P` at a time, with all their sums in registers.
     ///
     /// # Safety
@@ -218,8 +246,8 @@ impl Tile<'_> {
     /// # Safety
     /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn run_panels<S: Simd, O: Operands, const P: usize, const T: usize>(&self, s: S, first_panel: usize) {
-        let Panels { bytes, stride, units, scales } = *self.panels;
+    unsafe fn run_panels<S: Simd, O: Operands, const P: usize, const T: usize>(self, s: S, first_panel: usize) {
+        let Panels { bytes, stride, units, scales } = self.panels;
         let panels: [Cursor; P] = std::array::from_fn(|p| Cursor::new(bytes).at((first_panel + p) * stride));
         let records: [Cursor; T] = std::array::from_fn(|t| self.records.at(t * self.record_stride));
         let mut sums = [[s.zero(); P]; T];
@@ -229,26 +257,26 @@ impl Tile<'_> {
                 sums[t] = [s.splat_i32(unsafe { records[t].read(offset_of!(Header, start)) }); P];
             }
         }
-        let Ahead { start, stride: ahead_stride, bytes: pace } = self.ahead;
+        let Ahead { start, stride: ahead_stride, pace } = self.ahead;
         let mut ahead = start.wrapping_add(first_panel * ahead_stride);
         let mut unit = 0;
         // One token waits on memory, which is fastest when each stream is read several lines at a time.
         if const { T == 1 } {
-            let run = const { (4 * VECTOR_BYTES).div_ceil(O::UNIT_BYTES) };
+            let run = const { RUN_BYTES.div_ceil(O::UNIT_BYTES) };
             while unit + run <= units {
                 unrolled!(p < P, 4, {
                     fetch(ahead.wrapping_add(p * ahead_stride), run * O::UNIT_BYTES);
                     let mut sum = [[sums[0][p]]];
-                    for unit in unit..unit + run {
+                    for index in 0..run {
                         // SAFETY: the caller's promise.
-                        unsafe { O::accumulate(s, &mut sum, [panels[p]], [records[0]], unit) };
+                        unsafe { O::accumulate(s, &mut sum, [panels[p]], [records[0]], unit + index) };
                     }
                     sums[0][p] = sum[0][0];
                 });
                 (unit, ahead) = (unit + run, ahead.wrapping_add(run * pace));
             }
         }
-        if const { T > 1 || O::UNIT_BYTES < 4 * VECTOR_BYTES } {
+        if const { T > 1 || O::UNIT_BYTES < RUN_BYTES } {
             for unit in unit..units {
                 for p in 0..P {
                     fetch(ahead.wrapping_add(p * ahead_stride), O::UNIT_BYTES);
@@ -272,5 +300,12 @@ impl Tile<'_> {
                 }
             }
         }
+    }
+}
+
+#[inline(always)]
+fn fetch(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(VECTOR_BYTES) {
+        prefetch(start.wrapping_add(line * VECTOR_BYTES));
     }
 }

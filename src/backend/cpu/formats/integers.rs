@@ -102,7 +102,7 @@ impl Format for Bf12 {
 }
 
 /// Q8 for byte products.
-impl Format for Plain<Bytes<false>> {
+impl Format for Plain<Bytes> {
     type Wide = Self;
     const ROTATED: bool = true;
 

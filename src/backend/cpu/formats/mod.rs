@@ -6,7 +6,7 @@ mod q4;
 
 use floats::{AsFloats, Bf16, F16};
 use integers::{Bf12, SignedQ8};
-use q4::{GroupedQ4, Q4};
+use q4::{Q4, Unpacked};
 
 use super::kernel::{Kernel, MatrixKernel};
 use super::product::{Bytes, Floats, Halves, Product, TINY};
@@ -86,21 +86,21 @@ pub(super) fn choose<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> B
         (Precision::Exact, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf16>::boxed(s),
         (Precision::Exact, Weights::Stored, Dtype::F16) => Kernel::<S, F16>::boxed(s),
         (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<SignedQ8>>::boxed(s),
-        (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4>>::boxed(s),
+        (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4<Unpacked>>>::boxed(s),
         (Precision::Fast, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf12>::boxed(s),
         (Precision::Fast, Weights::Stored, Dtype::F16) => Kernel::<S, Plain<Halves>>::boxed(s),
         (Precision::Fast, Weights::Q8, _) => {
             if const { S::HAS_BYTE_DOT } {
-                Kernel::<S, Plain<Bytes<false>>>::boxed(s)
+                Kernel::<S, Plain<Bytes>>::boxed(s)
             } else {
                 Kernel::<S, SignedQ8>::boxed(s)
             }
         }
         (Precision::Fast, Weights::Q4, _) => {
             if const { S::HAS_BYTE_DOT } {
-                Kernel::<S, Q4>::boxed(s)
+                Kernel::<S, Q4<Plain<Bytes>>>::boxed(s)
             } else {
-                Kernel::<S, GroupedQ4>::boxed(s)
+                Kernel::<S, Q4<Unpacked>>::boxed(s)
             }
         }
     }

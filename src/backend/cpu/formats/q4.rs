@@ -1,180 +1,184 @@
-//! Q4: the byte of a Q8 weight is `code * step + floor`, with a 4-bit code, and a step and floor for every 32 weights.
+//! Q4: the byte of a Q8 weight is `code * step + floor`, with a 4-bit code, and a step and floor for every group of
+//! 32 consecutive weights.
 //!
-//! A unit is 64 inputs: eight vectors of codes (low nibbles, then high nibbles), and a byte for each row and group,
-//! `floor / 4 << 3 | step - 8`. The first group is the first halves of the 16 words, the second group the second
-//! halves. Each group thus has a 16-bit lane to itself, and its step is applied by one 16-bit multiplication.
+//! A unit is two groups: eight vectors of codes, each giving a word from its low nibbles and the next from its high
+//! nibbles; then a byte for each row and group, `floor / 4 << 3 | step - 8`.
 
+use std::marker::PhantomData;
 use std::mem::offset_of;
 
 use super::{Format, join, peak_scale};
 use crate::backend::cpu::product::{Bytes, GRAIN, HEADER_BYTES, Header};
 use crate::backend::cpu::simd::math::{clamp, round};
 use crate::backend::cpu::simd::{Simd, VECTOR_BYTES, unrolled};
-use crate::backend::cpu::tile::{Cursor, Operands, Plain};
+use crate::backend::cpu::tile::{Cursor, Operands, Plain, accumulate_vectors};
 
-const WORDS: usize = GRAIN / 4;
-const CODE_BYTES: usize = WORDS / 2 * VECTOR_BYTES;
-const UNIT_BYTES: usize = CODE_BYTES + VECTOR_BYTES / 2;
 const GROUP: usize = GRAIN / 2;
+const GROUP_WORDS: usize = GROUP / 4;
+const WORDS: usize = 2 * GROUP_WORDS;
+const CODE_BYTES: usize = WORDS / 2 * VECTOR_BYTES;
 const FLOOR_UNIT: f32 = 4.0;
+/// After the rotation, all groups of a block span a good part of its range.
 const LEAST_STEP: i16 = 8;
 
-/// # Safety
-/// `unit` must point to a whole unit, and `word` be below `WORDS`.
-#[inline(always)]
-unsafe fn codes<S: Simd>(s: S, unit: Cursor, word: usize) -> S::V {
-    // SAFETY: the caller's promise.
-    let pair = unsafe { unit.read(word / 2 * VECTOR_BYTES) };
-    s.and(s.shr_i16(pair, word % 2 * 4), s.splat_i16(0x0f0f))
+/// A unit's codes and grids, however they lie in memory. Callers promise a whole unit, and indices within it.
+pub(super) trait Unit {
+    /// One code to a byte.
+    unsafe fn codes<S: Simd>(s: S, unit: Cursor, word: usize) -> S::V;
+    /// A group's step, in both halves of each lane.
+    unsafe fn step<S: Simd>(s: S, unit: Cursor, group: usize) -> S::V;
+    /// The two groups' floors, in the two halves of each lane.
+    unsafe fn floors<S: Simd>(s: S, unit: Cursor) -> S::V;
 }
 
-/// Each group's step and floor, in its 16-bit lane.
+/// One half of each lane, in both.
+#[inline(always)]
+fn spread_half<S: Simd>(s: S, halves: S::V, half: usize) -> S::V {
+    let low = s.and(s.shr_i32(halves, 16 * half), s.splat_i32(0xffff));
+    s.or(low, s.shl_i32(low, 16))
+}
+
+/// The weights of a word, as bytes.
 ///
 /// # Safety
-/// `unit` must point to a whole unit.
+/// As for [`Unit`].
 #[inline(always)]
-unsafe fn grid<S: Simd>(s: S, unit: Cursor) -> (S::V, S::V) {
+unsafe fn bytes<S: Simd, U: Unit>(s: S, unit: Cursor, word: usize) -> S::V {
+    let group = word / GROUP_WORDS;
     // SAFETY: the caller's promise.
-    let both = s.widen_u8_to_i16(unsafe { unit.read(CODE_BYTES) });
-    (s.or(s.and(both, s.splat_i16(7)), s.splat_i16(LEAST_STEP)), s.and(s.shr_i16(both, 1), s.splat_i16(0x7c)))
+    let (codes, step, floors) = unsafe { (U::codes(s, unit, word), U::step(s, unit, group), U::floors(s, unit)) };
+    // No byte passes 255, so the two bytes of a 16-bit lane do not disturb each other.
+    s.add_i16(s.mul_i16(codes, step), spread_half(s, s.or(floors, s.shl_i16(floors, 8)), group))
 }
 
-/// The code nearest to each byte value, as `f32`, and how far off it is, in steps.
+/// # Safety
+/// The record must reach past the word.
 #[inline(always)]
-fn nearest<S: Simd>(s: S, value: S::V, inverse_step: S::V, floor: S::V) -> (S::V, S::V) {
-    let exact = s.mul(s.sub(value, floor), inverse_step);
-    let code = round(s, clamp(s, exact, 0.0, 15.0));
-    (code, s.sub(exact, code))
+unsafe fn inputs<S: Simd>(s: S, record: Cursor, unit: usize, word: usize) -> S::V {
+    // SAFETY: the caller's promise.
+    s.splat_i32(unsafe { record.read(HEADER_BYTES + 4 * (unit * WORDS + word)) })
 }
 
-/// The step and floor with the least squared error, among those near the group's range.
+/// Adds each group's floor times the sum of its inputs.
+///
+/// # Safety
+/// `record` must point to a header, and `unit` lie within a block.
 #[inline(always)]
-fn fit<S: Simd>(s: S, values: &[S::V; GROUP]) -> (S::V, S::V) {
-    let (mut low, mut high) = (s.splat(31.0 * FLOOR_UNIT), s.zero());
-    for &value in values {
-        (low, high) = (s.min(low, value), s.max(high, value));
-    }
-    let (range, middle) = (s.sub(high, low), s.mul(s.add(high, low), s.splat(0.5)));
-    let (mut least_error, mut best_step, mut best_floor) = (s.splat(f32::INFINITY), s.splat(15.0), s.zero());
-    for step_offset in [-1.5, -0.5, 0.5] {
-        let step =
-            round(s, clamp(s, s.mul_add(range, s.splat(1.0 / 15.0), s.splat(step_offset)), LEAST_STEP.into(), 15.0));
-        let inverse_step = s.div(s.splat(1.0), step);
-        let centred = s.mul(s.mul_add(step, s.splat(-7.5), middle), s.splat(1.0 / FLOOR_UNIT));
-        // The top code must still fit a byte. The offset makes rounding go down.
-        let highest = round(s, s.mul_add(step, s.splat(-15.0 / FLOOR_UNIT), s.splat(255.0 / FLOOR_UNIT - 0.45)));
-        for floor_offset in [-1.5, -0.5, 0.5, 1.5] {
-            let units = s.min(highest, round(s, clamp(s, s.add(centred, s.splat(floor_offset)), 0.0, 31.0)));
-            let floor = s.mul(units, s.splat(FLOOR_UNIT));
-            let mut error = s.zero();
-            for &value in values {
-                let (_, miss) = nearest(s, value, inverse_step, floor);
-                error = s.mul_add(miss, miss, error);
+unsafe fn add_floors<S: Simd>(s: S, sum: S::V, floors: S::V, record: Cursor, unit: usize) -> S::V {
+    // SAFETY: the caller's promise.
+    s.dot_halves(sum, floors, s.splat_i32(unsafe { record.read(offset_of!(Header, group_sums) + 4 * unit) }))
+}
+
+/// For processors that multiply bytes only into 16 bits. Codes are small enough to be summed there across a group;
+/// the step then rides on the multiplication that widens the sum.
+///
+/// # Safety
+/// As for [`Operands::accumulate`].
+#[inline(always)]
+unsafe fn accumulate_narrow<S: Simd, U: Unit + Operands, const P: usize, const T: usize>(
+    s: S,
+    sums: &mut [[S::V; P]; T],
+    panels: [Cursor; P],
+    records: [Cursor; T],
+    unit: usize,
+) {
+    // SAFETY: the caller's promise covers every read.
+    unsafe {
+        for p in 0..P {
+            let weights = panels[p].at(unit * U::UNIT_BYTES);
+            unrolled!(group < 2, {
+                let mut narrow = [s.zero(); T];
+                unrolled!(index < 8, {
+                    let word = group * GROUP_WORDS + index;
+                    let codes = U::codes(s, weights, word);
+                    for t in 0..T {
+                        let earlier = (index > 0).then_some(narrow[t]);
+                        narrow[t] = s.dot_byte_pairs(earlier, codes, inputs(s, records[t], unit, word));
+                    }
+                });
+                let step = U::step(s, weights, group);
+                for t in 0..T {
+                    sums[t][p] = s.dot_halves(sums[t][p], narrow[t], step);
+                }
+            });
+            let floors = U::floors(s, weights);
+            for t in 0..T {
+                sums[t][p] = add_floors(s, sums[t][p], floors, records[t], unit);
             }
-            let error = s.mul(error, s.mul(step, step));
-            best_step = s.select_less(error, least_error, step, best_step);
-            best_floor = s.select_less(error, least_error, floor, best_floor);
-            least_error = s.min(error, least_error);
         }
     }
-    (best_step, best_floor)
 }
 
-/// Q4 that decodes to bytes.
-pub(super) struct Q4;
+/// `W` is what it widens to: [`Plain`] bytes, or [`Unpacked`] where there is no instruction for their products.
+pub(super) struct Q4<W>(PhantomData<W>);
 
-impl Operands for Q4 {
-    type Product = Bytes<false>;
+impl<W: Widened> Q4<W> {
+    /// For one token, scaling a group's sum is half the work of scaling its codes.
+    ///
+    /// # Safety
+    /// As for [`Operands::accumulate`].
+    #[inline(always)]
+    unsafe fn accumulate_one<S: Simd>(s: S, mut sum: S::V, weights: Cursor, record: Cursor, unit: usize) -> S::V {
+        // SAFETY: the caller's promise covers every read.
+        unsafe {
+            let steps = Self::steps(s, weights);
+            unrolled!(group < 2, {
+                // The high nibbles stay where they are, so their sum is 16 times too large.
+                let (mut low, mut high) = (s.zero(), s.zero());
+                unrolled!(index < 4, {
+                    let word = group * GROUP_WORDS + 2 * index;
+                    let pair = weights.read(word / 2 * VECTOR_BYTES);
+                    low = s.dot_bytes(low, s.and(pair, s.splat_i16(0x0f0f)), inputs(s, record, unit, word));
+                    high = s.dot_bytes(high, s.and(pair, s.splat_i16(!0x0f0f)), inputs(s, record, unit, word + 1));
+                });
+                let step = s.and(s.shr_i32(steps, 16 * group), s.splat_i32(0xffff));
+                sum = s.add_i32(sum, s.mul_i32(s.add_i32(low, s.shr_i32(high, 4)), step));
+            });
+            add_floors(s, sum, Self::floors(s, weights), record, unit)
+        }
+    }
+
+    /// The two groups' steps, in the two halves of each lane.
+    ///
+    /// # Safety
+    /// As for [`Unit`].
+    #[inline(always)]
+    unsafe fn steps<S: Simd>(s: S, unit: Cursor) -> S::V {
+        // SAFETY: the caller's promise.
+        s.or(s.and(s.widen_u8_to_i16(unsafe { unit.read(CODE_BYTES) }), s.splat_i16(7)), s.splat_i16(LEAST_STEP))
+    }
+}
+
+impl<W: Widened> Unit for Q4<W> {
+    #[inline(always)]
+    unsafe fn codes<S: Simd>(s: S, unit: Cursor, word: usize) -> S::V {
+        // SAFETY: the caller's promise.
+        s.and(s.shr_i16(unsafe { unit.read(word / 2 * VECTOR_BYTES) }, word % 2 * 4), s.splat_i16(0x0f0f))
+    }
+
+    #[inline(always)]
+    unsafe fn step<S: Simd>(s: S, unit: Cursor, group: usize) -> S::V {
+        // SAFETY: the caller's promise.
+        spread_half(s, unsafe { Self::steps(s, unit) }, group)
+    }
+
+    #[inline(always)]
+    unsafe fn floors<S: Simd>(s: S, unit: Cursor) -> S::V {
+        // SAFETY: the caller's promise.
+        s.and(s.shr_i16(s.widen_u8_to_i16(unsafe { unit.read(CODE_BYTES) }), 1), s.splat_i16(0x7c))
+    }
+}
+
+impl<W: Widened> Operands for Q4<W> {
+    type Product = Bytes;
     const VECTORS: usize = WORDS;
-    const UNIT_BYTES: usize = UNIT_BYTES;
+    const UNIT_BYTES: usize = CODE_BYTES + VECTOR_BYTES / 2;
     const TILE_TOKENS: [usize; 2] = [2, 4];
 
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
         // SAFETY: the caller's promise.
-        let (codes, (step, floor)) = unsafe { (codes(s, unit, index), grid(s, unit)) };
-        // No byte passes 255, so the two bytes of a 16-bit lane do not disturb each other.
-        s.add_i16(s.mul_i16(codes, step), s.or(floor, s.shl_i16(floor, 8)))
-    }
-}
-
-impl Format for Q4 {
-    type Wide = Plain<Bytes<false>>;
-    const ROTATED: bool = true;
-
-    #[inline(always)]
-    fn scale<S: Simd>(s: S, columns: &[S::V]) -> S::V {
-        peak_scale(s, columns, 127.0)
-    }
-
-    #[inline(always)]
-    fn encode<S: Simd>(s: S, columns: &[S::V], unit: &mut [u8]) {
-        // The nibbles of each stored vector's words, lowest first, and each row's two grid bytes.
-        let mut nibbles = [[s.zero(); 8]; WORDS / 2];
-        let mut grids = s.zero();
-        for group in 0..2 {
-            let mut values = [s.zero(); GROUP];
-            for (index, value) in values.iter_mut().enumerate() {
-                *value = s.add(columns[index / 2 * 4 + group * 2 + index % 2], s.splat(128.0));
-            }
-            let (step, floor) = fit(s, &values);
-            let inverse_step = s.div(s.splat(1.0), step);
-            for (index, &value) in values.iter().enumerate() {
-                let (word, byte) = (index / 2, group * 2 + index % 2);
-                nibbles[word / 2][2 * byte + word % 2] = s.round_to_i32(nearest(s, value, inverse_step, floor).0);
-            }
-            let grid = s.mul_add(floor, s.splat(8.0 / FLOOR_UNIT), s.sub(step, s.splat(LEAST_STEP.into())));
-            grids = s.or(grids, s.shl_i32(s.round_to_i32(grid), 8 * group));
-        }
-        for (index, nibbles) in nibbles.into_iter().enumerate() {
-            s.store(join(s, nibbles), &mut unit[index * VECTOR_BYTES..]);
-        }
-        s.store(s.narrow_i32_to_i16(s.shr_i32(s.shl_i32(grids, 16), 16)), &mut unit[CODE_BYTES..]);
-    }
-}
-
-/// The same bytes for processors that multiply bytes only into 16 bits. Codes are small enough to be summed there
-/// across half a group; the step then rides on the multiplication that widens the sum.
-pub(super) struct Grouped<const UNPACKED: bool>;
-
-pub(super) type GroupedQ4 = Grouped<false>;
-
-impl<const UNPACKED: bool> Grouped<UNPACKED> {
-    /// # Safety
-    /// `unit` must point to a whole unit, and `word` be below `WORDS`.
-    #[inline(always)]
-    unsafe fn codes<S: Simd>(s: S, unit: Cursor, word: usize) -> S::V {
-        // SAFETY: the caller's promise.
-        unsafe { if UNPACKED { unit.read(word * VECTOR_BYTES) } else { codes(s, unit, word) } }
-    }
-
-    /// Each group's step, and its floor as a signed weight.
-    ///
-    /// # Safety
-    /// `unit` must point to a whole unit.
-    #[inline(always)]
-    unsafe fn grid<S: Simd>(s: S, unit: Cursor) -> [S::V; 2] {
-        if UNPACKED {
-            // SAFETY: the caller's promise.
-            return unsafe { [unit.read(WORDS * VECTOR_BYTES), unit.read((WORDS + 1) * VECTOR_BYTES)] };
-        }
-        // SAFETY: the caller's promise.
-        let (step, floor) = unsafe { grid(s, unit) };
-        [step, s.add_i16(floor, s.splat_i16(-128))]
-    }
-}
-
-impl<const UNPACKED: bool> Operands for Grouped<UNPACKED> {
-    type Product = Bytes<true>;
-    const VECTORS: usize = WORDS;
-    const UNIT_BYTES: usize = if UNPACKED { (WORDS + 2) * VECTOR_BYTES } else { UNIT_BYTES };
-    const TILE_TOKENS: [usize; 2] = [4, 4];
-
-    #[inline(always)]
-    unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
-        // SAFETY: the caller's promise.
-        let (codes, [step, floor]) = unsafe { (Self::codes(s, unit, index), Self::grid(s, unit)) };
-        s.add_i16(s.mul_i16(codes, step), s.mul_i16(s.add_i16(floor, s.splat_i16(128)), s.splat_i16(0x0101)))
+        unsafe { bytes::<S, Self>(s, unit, index) }
     }
 
     #[inline(always)]
@@ -185,58 +189,188 @@ impl<const UNPACKED: bool> Operands for Grouped<UNPACKED> {
         records: [Cursor; T],
         unit: usize,
     ) {
-        for p in 0..P {
-            let weights = panels[p].at(unit * Self::UNIT_BYTES);
-            // SAFETY: the caller's promise.
-            let [step, floor] = unsafe { Self::grid(s, weights) };
-            unrolled!(half < 2, {
-                let mut narrow = [s.zero(); T];
-                unrolled!(index < 8, {
-                    let word = half * WORDS / 2 + index;
-                    // SAFETY: the caller's promise.
-                    let codes = unsafe { Self::codes(s, weights, word) };
-                    for t in 0..T {
-                        // SAFETY: the caller's promise.
-                        let inputs = s.splat_i32(unsafe { records[t].read(HEADER_BYTES + 4 * (unit * WORDS + word)) });
-                        narrow[t] = s.dot_byte_pairs(narrow[t], codes, inputs);
-                    }
-                });
-                for t in 0..T {
-                    sums[t][p] = s.dot_halves(sums[t][p], narrow[t], step);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if const { !S::HAS_BYTE_DOT } {
+                accumulate_narrow::<S, Self, P, T>(s, sums, panels, records, unit);
+            } else if const { T == 1 } {
+                for p in 0..P {
+                    sums[0][p] =
+                        Self::accumulate_one(s, sums[0][p], panels[p].at(unit * Self::UNIT_BYTES), records[0], unit);
                 }
-            });
-            for t in 0..T {
-                // SAFETY: a record starts with its header, which has sums for all units of a block.
-                let input_sums = s.splat_i32(unsafe { records[t].read(offset_of!(Header, group_sums) + 4 * unit) });
-                sums[t][p] = s.dot_halves(sums[t][p], input_sums, floor);
+            } else {
+                accumulate_vectors::<S, Self, P, T>(s, sums, panels, records, unit);
             }
         }
     }
 }
 
-impl Format for GroupedQ4 {
-    type Wide = Grouped<true>;
+impl<W: Widened> Format for Q4<W> {
+    type Wide = W;
     const ROTATED: bool = true;
 
     #[inline(always)]
     fn scale<S: Simd>(s: S, columns: &[S::V]) -> S::V {
-        Q4::scale(s, columns)
+        peak_scale(s, columns, 127.0)
     }
 
     #[inline(always)]
     fn encode<S: Simd>(s: S, columns: &[S::V], unit: &mut [u8]) {
-        Q4::encode(s, columns, unit);
+        let mut grids = s.zero();
+        for (group, columns) in columns.as_chunks::<GROUP>().0.iter().enumerate() {
+            let grid = Grid::fit(s, columns);
+            for (index, columns) in columns.as_chunks::<8>().0.iter().enumerate() {
+                let mut nibbles = [s.zero(); 8];
+                for (input, &column) in columns.iter().enumerate() {
+                    nibbles[input % 4 * 2 + input / 4] = s.round_to_i32(grid.nearest(s, column).0);
+                }
+                s.store(join(s, nibbles), &mut unit[(group * GROUP_WORDS / 2 + index) * VECTOR_BYTES..]);
+            }
+            let byte = s.mul_add(grid.floor, s.splat(8.0 / FLOOR_UNIT), s.sub(grid.step, s.splat(LEAST_STEP.into())));
+            grids = s.or(grids, s.shl_i32(s.round_to_i32(byte), 8 * group));
+        }
+        s.store(s.narrow_i32_to_i16(s.shr_i32(s.shl_i32(grids, 16), 16)), &mut unit[CODE_BYTES..]);
     }
 
     #[inline(always)]
     unsafe fn widen<S: Simd>(s: S, unit: Cursor, wide: &mut [u8]) {
         // SAFETY: the caller's promise.
+        unsafe { W::write::<S, Self>(s, unit, wide) }
+    }
+}
+
+/// Operands that a Q4 unit can be decoded into.
+pub(super) trait Widened: Operands<Product = Bytes> {
+    /// # Safety
+    /// `unit` must point to a whole unit.
+    unsafe fn write<S: Simd, U: Unit>(s: S, unit: Cursor, wide: &mut [u8]);
+}
+
+impl Widened for Plain<Bytes> {
+    #[inline(always)]
+    unsafe fn write<S: Simd, U: Unit>(s: S, unit: Cursor, wide: &mut [u8]) {
         unrolled!(word < 16, {
-            s.store(unsafe { Self::codes(s, unit, word) }, &mut wide[word * VECTOR_BYTES..]);
+            // SAFETY: the caller's promise.
+            s.store(unsafe { bytes::<S, U>(s, unit, word) }, &mut wide[word * VECTOR_BYTES..]);
         });
+    }
+}
+
+/// Everything that [`Unit`] gives, a vector each: the codes, the two steps, the floors.
+pub(super) struct Unpacked;
+
+impl Unit for Unpacked {
+    #[inline(always)]
+    unsafe fn codes<S: Simd>(_: S, unit: Cursor, word: usize) -> S::V {
         // SAFETY: the caller's promise.
-        let [step, floor] = unsafe { Self::grid(s, unit) };
-        s.store(step, &mut wide[WORDS * VECTOR_BYTES..]);
-        s.store(floor, &mut wide[(WORDS + 1) * VECTOR_BYTES..]);
+        unsafe { unit.read(word * VECTOR_BYTES) }
+    }
+
+    #[inline(always)]
+    unsafe fn step<S: Simd>(_: S, unit: Cursor, group: usize) -> S::V {
+        // SAFETY: the caller's promise.
+        unsafe { unit.read((WORDS + group) * VECTOR_BYTES) }
+    }
+
+    #[inline(always)]
+    unsafe fn floors<S: Simd>(_: S, unit: Cursor) -> S::V {
+        // SAFETY: the caller's promise.
+        unsafe { unit.read((WORDS + 2) * VECTOR_BYTES) }
+    }
+}
+
+impl Widened for Unpacked {
+    #[inline(always)]
+    unsafe fn write<S: Simd, U: Unit>(s: S, unit: Cursor, wide: &mut [u8]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            unrolled!(word < 16, {
+                s.store(U::codes(s, unit, word), &mut wide[word * VECTOR_BYTES..]);
+            });
+            s.store([U::step(s, unit, 0), U::step(s, unit, 1), U::floors(s, unit)], &mut wide[WORDS * VECTOR_BYTES..]);
+        }
+    }
+}
+
+impl Operands for Unpacked {
+    type Product = Bytes;
+    const VECTORS: usize = WORDS;
+    const UNIT_BYTES: usize = (WORDS + 3) * VECTOR_BYTES;
+    const TILE_TOKENS: [usize; 2] = [4, 4];
+
+    #[inline(always)]
+    unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
+        // SAFETY: the caller's promise.
+        unsafe { bytes::<S, Self>(s, unit, index) }
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<S: Simd, const P: usize, const T: usize>(
+        s: S,
+        sums: &mut [[S::V; P]; T],
+        panels: [Cursor; P],
+        records: [Cursor; T],
+        unit: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { accumulate_narrow::<S, Self, P, T>(s, sums, panels, records, unit) }
+    }
+}
+
+/// The sixteen values that a group's codes stand for, in each row.
+struct Grid<S: Simd> {
+    step: S::V,
+    floor: S::V,
+    inverse_step: S::V,
+    /// The code of a weight of zero.
+    zero: S::V,
+}
+
+impl<S: Simd> Grid<S> {
+    #[inline(always)]
+    fn new(s: S, step: S::V, floor: S::V) -> Self {
+        let inverse_step = s.div(s.splat(1.0), step);
+        Self { step, floor, inverse_step, zero: s.mul(s.sub(s.splat(128.0), floor), inverse_step) }
+    }
+
+    /// The code nearest to each weight, as `f32`, and how far off it is, in steps.
+    #[inline(always)]
+    fn nearest(&self, s: S, weights: S::V) -> (S::V, S::V) {
+        let exact = s.mul_add(weights, self.inverse_step, self.zero);
+        let code = round(s, clamp(s, exact, 0.0, 15.0));
+        (code, s.sub(exact, code))
+    }
+
+    /// The grid with the least squared error, among those near the group's range.
+    #[inline(always)]
+    fn fit(s: S, columns: &[S::V; GROUP]) -> Self {
+        // No floor lies above zero, so the range takes it in.
+        let (mut low, mut high) = (s.zero(), s.zero());
+        for &column in columns {
+            (low, high) = (s.min(low, column), s.max(high, column));
+        }
+        let (range, middle) = (s.sub(high, low), s.mul_add(s.add(high, low), s.splat(0.5), s.splat(128.0)));
+        let (mut least_error, mut best_step, mut best_floor) = (s.splat(f32::INFINITY), s.splat(15.0), s.zero());
+        for step_offset in [-1.5, -0.5, 0.5] {
+            let step = s.mul_add(range, s.splat(1.0 / 15.0), s.splat(step_offset));
+            let step = round(s, clamp(s, step, LEAST_STEP.into(), 15.0));
+            let centred = s.mul(s.mul_add(step, s.splat(-7.5), middle), s.splat(1.0 / FLOOR_UNIT));
+            // The top code must still fit a byte. The offset makes rounding go down.
+            let highest = round(s, s.mul_add(step, s.splat(-15.0 / FLOOR_UNIT), s.splat(255.0 / FLOOR_UNIT - 0.45)));
+            for floor_offset in [-1.5, -0.5, 0.5, 1.5] {
+                let units = s.min(highest, round(s, clamp(s, s.add(centred, s.splat(floor_offset)), 0.0, 31.0)));
+                let grid = Self::new(s, step, s.mul(units, s.splat(FLOOR_UNIT)));
+                let mut errors = [s.zero(); 2];
+                for &column in columns {
+                    let (_, miss) = grid.nearest(s, column);
+                    errors = [errors[1], s.mul_add(miss, miss, errors[0])];
+                }
+                let error = s.mul(s.add(errors[0], errors[1]), s.mul(step, step));
+                best_step = s.select_less(error, least_error, step, best_step);
+                best_floor = s.select_less(error, least_error, grid.floor, best_floor);
+                least_error = s.min(error, least_error);
+            }
+        }
+        Self::new(s, best_step, best_floor)
     }
 }

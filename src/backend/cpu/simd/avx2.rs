@@ -99,6 +99,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         and(a, b) = _mm256_and_si256(a, b);
         or(a, b) = _mm256_or_si256(a, b);
         add_i32(a, b) = _mm256_add_epi32(a, b);
+        mul_i32(a, b) = _mm256_mullo_epi32(a, b);
         max_i32(a, b) = _mm256_max_epi32(a, b);
         shl_i32(v; bits: usize) = _mm256_sll_epi32(v, _mm_cvtsi32_si128(bits as i32));
         shr_i32(v; bits: usize) = _mm256_sra_epi32(v, _mm_cvtsi32_si128(bits as i32));
@@ -115,7 +116,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         };
 
         dot_halves(sum, a, b) = if VNNI { vnni_halves(sum, a, b) } else { dot_halves(sum, a, b) };
-        dot_byte_pairs(sum, unsigned, signed) = dot_byte_pairs(sum, unsigned, signed);
     }
 
     #[inline(always)]
@@ -128,6 +128,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     intrinsics! {
+        dot_byte_pairs(sum: Option<V>, unsigned: V, signed: V) -> V = match sum {
+            None => [_mm256_maddubs_epi16(unsigned[0], signed[0]), _mm256_maddubs_epi16(unsigned[1], signed[1])],
+            Some(sum) => [dot_byte_pairs(sum[0], unsigned[0], signed[0]), dot_byte_pairs(sum[1], unsigned[1], signed[1])],
+        };
+
         exchange(v: V, distance: usize) -> V = match distance {
             1 => [_mm256_shuffle_epi32::<0b10_11_00_01>(v[0]), _mm256_shuffle_epi32::<0b10_11_00_01>(v[1])],
             2 => [_mm256_shuffle_epi32::<0b01_00_11_10>(v[0]), _mm256_shuffle_epi32::<0b01_00_11_10>(v[1])],

@@ -76,6 +76,7 @@ impl Simd for Avx512 {
         and(a: V, b: V) -> V = _mm512_and_si512(a, b);
         or(a: V, b: V) -> V = _mm512_or_si512(a, b);
         add_i32(a: V, b: V) -> V = _mm512_add_epi32(a, b);
+        mul_i32(a: V, b: V) -> V = _mm512_mullo_epi32(a, b);
         max_i32(a: V, b: V) -> V = _mm512_max_epi32(a, b);
         shl_i32(v: V, bits: usize) -> V = _mm512_sll_epi32(v, _mm_cvtsi32_si128(bits as i32));
         shr_i32(v: V, bits: usize) -> V = _mm512_sra_epi32(v, _mm_cvtsi32_si128(bits as i32));
@@ -87,8 +88,8 @@ impl Simd for Avx512 {
         shl_each_i16(v: V, bits: V) -> V = _mm512_sllv_epi16(v, _mm512_and_si512(bits, _mm512_set1_epi16(7)));
 
         dot_halves(sum: V, a: V, b: V) -> V = dot_halves(sum, a, b);
-        dot_byte_pairs(sum: V, unsigned: V, signed: V) -> V =
-            _mm512_add_epi16(sum, _mm512_maddubs_epi16(unsigned, signed));
+        dot_byte_pairs(sum: Option<V>, unsigned: V, signed: V) -> V =
+            _mm512_add_epi16(sum.unwrap_or(_mm512_setzero_si512()), _mm512_maddubs_epi16(unsigned, signed));
         dot_bytes(sum: V, unsigned: V, signed: V) -> V = dot_bytes(sum, unsigned, signed);
 
         exchange(v: V, distance: usize) -> V = match distance {

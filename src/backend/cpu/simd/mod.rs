@@ -64,6 +64,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
     fn or(self, a: Self::V, b: Self::V) -> Self::V;
     fn add_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn shl_i32(self, v: Self::V, bits: usize) -> Self::V;
     /// Keeps the sign.
@@ -79,8 +80,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds to each 32-bit lane the products of its two pairs of `i16`.
     fn dot_halves(self, sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
-    /// Adds to each 16-bit lane the products of its two pairs of bytes, which must not overflow it.
-    fn dot_byte_pairs(self, sum: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V;
+    /// Adds to each 16-bit lane, or to zero, the products of its two pairs of bytes, which must not overflow it.
+    fn dot_byte_pairs(self, sum: Option<Self::V>, unsigned: Self::V, signed: Self::V) -> Self::V;
 
     /// Adds to each 32-bit lane the products of its four pairs of bytes.
     #[inline(always)]

@@ -63,6 +63,7 @@ impl Simd for Portable {
         and<u32>(a, b) = a & b;
         or<u32>(a, b) = a | b;
         add_i32<i32>(a, b) = a.wrapping_add(b);
+        mul_i32<i32>(a, b) = a.wrapping_mul(b);
         max_i32<i32>(a, b) = a.max(b);
         shl_i32<i32>(v; bits) = v << bits;
         shr_i32<i32>(v; bits) = v >> bits;
@@ -75,8 +76,14 @@ impl Simd for Portable {
 
         dot_halves<i32>(sum, a, b) =
             sum.wrapping_add((a << 16 >> 16) * (b << 16 >> 16)).wrapping_add((a >> 16) * (b >> 16));
-        dot_byte_pairs<i16>(sum, unsigned, signed) =
-            sum.wrapping_add((unsigned & 0xff) * (signed << 8 >> 8)).wrapping_add((unsigned >> 8 & 0xff) * (signed >> 8));
+    }
+
+    #[inline]
+    fn dot_byte_pairs(self, sum: Option<V>, unsigned: V, signed: V) -> V {
+        let low_byte = self.splat_i16(0xff);
+        let low = self.mul_i16(self.and(unsigned, low_byte), self.shr_i16(self.shl_i16(signed, 8), 8));
+        let high = self.mul_i16(self.and(self.shr_i16(unsigned, 8), low_byte), self.shr_i16(signed, 8));
+        self.add_i16(sum.unwrap_or_default(), self.add_i16(low, high))
     }
 
     #[inline]
