@@ -18,7 +18,7 @@ use super::tile::{Ahead, Cursor, GROUP_PANELS, GROUP_ROWS, Operands, Panels, Rec
 pub(super) const WIDE_BYTES: usize = 4 * BLOCK * GROUP_ROWS;
 
 /// How far ahead of itself each stream is fetched when the multipliers wait on memory.
-const FETCH_DISTANCE: usize = 2048;
+const FETCH_DISTANCE: usize = 1536;
 
 const SCALE_BYTES: usize = size_of::<HalfVector>();
 

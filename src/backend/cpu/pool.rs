@@ -4,6 +4,7 @@
 //! memory, and then steals from the far end of the others'. A job ends when its tasks are done, whoever did them: a
 //! worker that is asleep or descheduled holds up nobody.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -45,12 +46,17 @@ impl Queue {
         (range as u32) < (range >> 32) as u32
     }
 
-    fn claim(&self, from_front: bool) -> Option<usize> {
+    /// Takes a share of what is left: a claim costs as much as a small task, and the last shares are single tasks.
+    fn claim(&self, from_front: bool) -> Option<Range<usize>> {
+        let mut claimed = 0..0;
         let rest = |range: u64| {
-            ((range as u32) < (range >> 32) as u32).then(|| if from_front { range + 1 } else { range - (1 << 32) })
+            let (next, end) = (range as u32 as usize, (range >> 32) as usize);
+            let share = end.checked_sub(next + 1)? / 3 + 1;
+            claimed = if from_front { next..next + share } else { end - share..end };
+            Some(if from_front { range + share as u64 } else { range - ((share as u64) << 32) })
         };
-        let range = self.range.fetch_update(AcqRel, Acquire, rest).ok()?;
-        Some(if from_front { range as u32 as usize } else { (range >> 32) as usize - 1 })
+        self.range.fetch_update(AcqRel, Acquire, rest).ok()?;
+        Some(claimed)
     }
 }
 
@@ -69,15 +75,16 @@ impl Board {
     fn work(&self, thread: usize) {
         let mut done = 0;
         for victim in (thread..self.queues.len()).chain(0..thread) {
-            while let Some(task) = self.queues[victim].claim(victim == thread) {
-                // SAFETY: the job was posted before its tasks, and `for_each` keeps it alive until this one is counted.
+            while let Some(tasks) = self.queues[victim].claim(victim == thread) {
+                // SAFETY: the job was posted before its tasks, and `for_each` keeps it alive until these are counted.
                 let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
                 // SAFETY: each thread has its own part of the scratch memory.
                 let scratch = unsafe { job.scratch.slice(thread * job.scratch_bytes, job.scratch_bytes) };
-                if let Err(error) = panics::contain(|| (job.task)(task, scratch)) {
+                done += tasks.len();
+                if let Err(error) = panics::contain(|| tasks.into_iter().try_for_each(|task| (job.task)(task, scratch)))
+                {
                     self.failure.lock().get_or_insert(error);
                 }
-                done += 1;
             }
         }
         if done > 0 {

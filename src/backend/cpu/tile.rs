@@ -4,6 +4,7 @@
 
 use std::marker::PhantomData;
 use std::mem::offset_of;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::product::{HEADER_BYTES, Header, Product};
 use super::simd::{LANES, Simd, VECTOR_BYTES, prefetch, unrolled};
@@ -272,6 +273,8 @@ impl Tile<'_> {
                         unsafe { O::accumulate(s, &mut sum, [panels[p]], [records[0]], unit + index) };
                     }
                     sums[0][p] = sum[0][0];
+                    // Or the compiler shuffles the streams' reads together again.
+                    compiler_fence(Ordering::SeqCst);
                 });
                 (unit, ahead) = (unit + run, ahead.wrapping_add(run * pace));
             }
