@@ -71,7 +71,7 @@ impl Engine {
     ) -> Result<Model> {
         let folder = folder.as_ref();
         let built = models::build(folder)?;
-        let tokenizer = Tokenizer::from_folder(folder, built.plan.vocab_size())?;
+        let tokenizer = Tokenizer::for_vocabulary(folder, built.plan.vocab_size())?;
         let generation = GenerationConfig::from_folder(folder, tokenizer.as_ref())?;
         Model::new(self, built, options, tokenizer, generation, progress)
     }

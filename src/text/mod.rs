@@ -44,15 +44,20 @@ struct Parts {
 pub struct Tokenizer(Arc<Parts>);
 
 impl Tokenizer {
-    /// `None` if the folder has no `tokenizer.json`. `vocab_size` is the model's, which is often padded past the
-    /// tokenizer's: those ids have no text, but can be sampled.
-    pub(crate) fn from_folder(folder: &Path, vocab_size: usize) -> Result<Option<Self>> {
+    /// Reads only the tokenizer of a model folder. `None` if it has no `tokenizer.json`.
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Option<Self>> {
+        Self::for_vocabulary(folder.as_ref(), 0)
+    }
+
+    /// A model's vocabulary is often padded past its tokenizer's. Those ids have no text, but can be sampled.
+    pub(crate) fn for_vocabulary(folder: &Path, vocab_size: usize) -> Result<Option<Self>> {
         let path = folder.join("tokenizer.json");
         if !files::is_listed(&path) {
             return Ok(None);
         }
         let invalid = |cause: &dyn std::fmt::Display| error!(InvalidModel, "{}: {cause}", path.display());
         let model = tokenizers::from_str(&files::read_text(&path)?).map_err(|cause| invalid(&cause))?;
+        let vocab_size = vocab_size.max(model.get_vocab_size(true));
         let added = model.get_added_vocabulary().get_added_tokens_decoder();
         let special = added.filter(|(_, token)| token.special).map(|(_, token)| token.content);
         let control = ControlTokens::new(special.collect()).map_err(|cause| invalid(&cause))?;
