@@ -66,8 +66,8 @@ def run_tenon(program: Path, folder: Path, threads: int, case: Case) -> Rates:
 def run_peer(programs: Path, flags: list[str], gguf: Path, threads: int, case: Case) -> Rates:
     common = ("-m", gguf, "-t", threads)
     if case.depth == 0 and case.batch == 1:
-        sizes = ("-p", case.prefill, "-n", case.decode, "-r", 1, "-o", "json")
-        results = json.loads(output_of(programs / "llama-bench", *common, *flags, *sizes))
+        lengths = ("-p", case.prefill, "-n", case.decode, "-r", 1, "-o", "json")
+        results = json.loads(output_of(programs / "llama-bench", *common, *flags, *lengths))
         return {"prefill" if result["n_prompt"] else "decode": result["avg_ts"] for result in results}
     # This program times the prompt, then decoding after it. It needs a prompt, and its switches take no value.
     prompt = max(case.depth, 1)

@@ -292,14 +292,14 @@ impl Tile<'_> {
         for t in 0..T {
             // SAFETY: a record starts with its header.
             let token_scale = s.splat(unsafe { records[t].read(offset_of!(Header, scale)) });
-            for p in 0..P {
+            for (p, &sum) in sums[t].iter().enumerate() {
                 let column = (first_panel + p) * LANES;
                 let scale = s.mul(s.load(&scales[column..]), token_scale);
                 // SAFETY: the caller's promise; the pointer comes from a mutable borrow of all the sums.
                 unsafe {
                     let out = self.sums.add(t * self.sum_stride + column).cast::<S::V>();
                     let earlier = if self.add { out.read_unaligned() } else { s.zero() };
-                    out.write_unaligned(s.mul_add(O::Product::sum_to_f32(s, sums[t][p]), scale, earlier));
+                    out.write_unaligned(s.mul_add(O::Product::sum_to_f32(s, sum), scale, earlier));
                 }
             }
         }
