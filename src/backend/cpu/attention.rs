@@ -261,14 +261,23 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                         Sums { floats: &mut scores[first * BLOCK_TOKENS..], stride: BLOCK_TOKENS, add: false },
                         ahead(keys, units * VECTOR_BYTES),
                     );
+                    // Three short passes, so that the processor can overlap the queries' long chains.
+                    let scores = scores.as_chunks_mut().0;
                     for index in first..count {
-                        Partial(&mut partials[index * floats..][..floats]).weigh::<S, P>(
+                        let mut partial = Partial(&mut partials[index * floats..][..floats]);
+                        partial.raise_peak(s, &scores[index], positions[index] + 1 - start);
+                    }
+                    for index in first..count {
+                        let mut partial = Partial(&mut partials[index * floats..][..floats]);
+                        partial.weigh(
                             s,
-                            &mut scores.as_chunks_mut().0[index],
+                            &mut scores[index],
                             positions[index] + 1 - start,
                             scales(KvLayout::VALUE_SCALES),
-                            &mut weights[index * weight_bytes..][..weight_bytes],
                         );
+                    }
+                    for index in first..count {
+                        P::encode(s, &scores[index], &mut weights[index * weight_bytes..][..weight_bytes]);
                     }
                     let stride = BLOCK_TOKENS / P::DEPTH * VECTOR_BYTES;
                     let units = BLOCK_TOKENS.min(end - start).div_ceil(P::DEPTH);

@@ -17,7 +17,7 @@ use super::tile::{Ahead, Cursor, GROUP_PANELS, GROUP_ROWS, Operands, Panels, Rec
 /// Room for one block of a group in its widest form, `f32`.
 pub(super) const WIDE_BYTES: usize = 4 * BLOCK * GROUP_ROWS;
 
-/// How far ahead of itself each stream is fetched when the multipliers wait on memory.
+/// How far ahead of itself each stream is fetched for one token. Further, and requests are dropped.
 const FETCH_DISTANCE: usize = 1536;
 
 const SCALE_BYTES: usize = size_of::<HalfVector>();
@@ -179,7 +179,10 @@ impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
     fn multiply(&self, group: Group, inputs: Inputs, tokens: Range<usize>, sums: &mut [f32], mut scratch: &mut [u8]) {
         let s = self.0;
         let wide: &mut [u8] = carve(&mut scratch, GROUP_PANELS * Self::WIDE_BLOCK_BYTES);
-        let direct = tokens.len() <= tile_tokens::<S, F>() || TypeId::of::<F>() == TypeId::of::<F::Wide>();
+        // Large tiles hide their decoding, and two of them keep the bus more evenly busy than widening does.
+        let direct_tiles = if S::MANY_REGISTERS { 2 } else { 1 };
+        let direct =
+            tokens.len() <= direct_tiles * tile_tokens::<S, F>() || TypeId::of::<F>() == TypeId::of::<F::Wide>();
         let record_bytes = self.record_bytes();
         s.enable(
             #[inline(always)]
@@ -197,8 +200,7 @@ impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
                     let records = Records { bytes: records, stride: record_bytes, count: tokens.len() };
                     let sums = Sums { floats: sums, stride: GROUP_ROWS, add: block > 0 };
                     // A panel is followed in memory by that of the next group, so this also runs on into the next task.
-                    let distance =
-                        if tokens.len() <= tile_tokens::<S, F>() { FETCH_DISTANCE } else { Self::BLOCK_BYTES };
+                    let distance = if tokens.len() == 1 { FETCH_DISTANCE } else { 2 * Self::BLOCK_BYTES };
                     let start = bytes.as_ptr().wrapping_add(distance);
                     let ahead = Ahead { start, stride: group.stride, pace: F::UNIT_BYTES };
                     if direct {

@@ -1,6 +1,5 @@
 //! Softmax-weighted sums that are built up a block of keys at a time.
 
-use super::product::Product;
 use super::simd::math::{exp, lane_numbers, max_lanes, sum_lanes};
 use super::simd::{LANES, Simd};
 use crate::cache::BLOCK_TOKENS;
@@ -29,17 +28,9 @@ impl Partial<'_> {
         s.store(s.splat(f32::MIN), peak);
     }
 
-    /// Turns the first `visible` of a block's scores into a record of weights, times the values' scales. The caller
-    /// then adds the weighted values.
+    /// Makes the sums relative to the largest score so far, the first `visible` of this block included.
     #[inline(always)]
-    pub fn weigh<S: Simd, P: Product>(
-        &mut self,
-        s: S,
-        scores: &mut [f32; BLOCK_TOKENS],
-        visible: usize,
-        value_scales: &[f32; BLOCK_TOKENS],
-        record: &mut [u8],
-    ) {
+    pub fn raise_peak<S: Simd>(&mut self, s: S, scores: &[f32; BLOCK_TOKENS], visible: usize) {
         let (sums, peak_slot) = self.split();
         let earlier_peak = s.load(peak_slot);
         let mut peak = earlier_peak;
@@ -47,13 +38,26 @@ impl Partial<'_> {
             peak = s.max(mask(s, index, visible, s.load(chunk), earlier_peak), peak);
         }
         let peak = max_lanes(s, peak);
-        if s.first::<f32>(peak) > s.first::<f32>(earlier_peak) {
-            s.store(peak, peak_slot);
-            let shrink = exp(s, s.sub(earlier_peak, peak));
-            for sum in sums.chunks_exact_mut(LANES) {
-                s.store(s.mul(s.load(sum), shrink), sum);
-            }
+        s.store(peak, peak_slot);
+        // Mostly by exactly one, which costs less than a branch that cannot be predicted.
+        let shrink = exp(s, s.sub(earlier_peak, peak));
+        for sum in sums.chunks_exact_mut(LANES) {
+            s.store(s.mul(s.load(sum), shrink), sum);
         }
+    }
+
+    /// After [`Self::raise_peak`], turns the scores into weights, times the values' scales. The caller then adds the
+    /// weighted values.
+    #[inline(always)]
+    pub fn weigh<S: Simd>(
+        &mut self,
+        s: S,
+        scores: &mut [f32; BLOCK_TOKENS],
+        visible: usize,
+        value_scales: &[f32; BLOCK_TOKENS],
+    ) {
+        let (sums, peak_slot) = self.split();
+        let peak = s.load(peak_slot);
         let total_slot = sums.last_chunk_mut::<LANES>().expect("a partial has a total");
         let mut total = s.load(total_slot);
         for (index, chunk) in scores.chunks_exact_mut(LANES).enumerate() {
@@ -63,7 +67,6 @@ impl Partial<'_> {
             s.store(mask(s, index, visible, scaled, s.zero()), chunk);
         }
         s.store(total, total_slot);
-        P::encode(s, scores, record);
     }
 
     /// Takes in the partial of later keys.

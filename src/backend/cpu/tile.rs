@@ -13,7 +13,9 @@ use super::simd::{LANES, Simd, VECTOR_BYTES, prefetch, unrolled};
 pub(super) const GROUP_PANELS: usize = 4;
 pub(super) const GROUP_ROWS: usize = GROUP_PANELS * LANES;
 
+/// The inner loop takes at least this much of each panel at a time.
 const RUN_BYTES: usize = 4 * VECTOR_BYTES;
+const STREAMING_TOKENS: usize = 3;
 
 /// A view of packed bytes whose bounds [`multiply`] has checked, so that the inner loops need not.
 #[derive(Clone, Copy)]
@@ -160,6 +162,7 @@ pub(super) fn multiply<S: Simd, O: Operands>(s: S, panels: Panels, records: Reco
     let Some(last) = records.count.checked_sub(1) else { return };
     assert!(panels.bytes.len() >= (GROUP_PANELS - 1) * panels.stride + panels.units * O::UNIT_BYTES);
     assert!(records.bytes.len() >= last * records.stride + HEADER_BYTES + 4 * panels.units * O::VECTORS);
+    assert!(O::VECTORS == 1 || panels.units.is_multiple_of(RUN_BYTES.div_ceil(O::UNIT_BYTES)));
     assert!(sums.floats.len() >= last * sums.stride + GROUP_ROWS);
     let tile = Tile {
         panels,
@@ -204,41 +207,38 @@ impl Tile<'_> {
         self.ahead.pace = self.ahead.pace.div_ceil(tiles);
         for index in 0..tiles {
             let tokens = size + usize::from(index < larger);
-            macro_rules! by_tokens {
-                ($($tokens:literal: $panels_with_few_registers:literal),*) => {
-                    match tokens {
-                        $($tokens if const { $tokens <= tile_tokens::<S, O>() } => {
-                            if const { S::MANY_REGISTERS } {
-                                // SAFETY: the caller's promise.
-                                unsafe { self.run::<S, O, GROUP_PANELS, $tokens>(s) }
-                            } else {
-                                // SAFETY: the caller's promise.
-                                unsafe { self.run::<S, O, $panels_with_few_registers, $tokens>(s) }
-                            }
-                        })*
-                        _ => unreachable!("a tile of {tokens} tokens"),
-                    }
-                };
-            }
-            by_tokens!(1: 2, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1);
+            seq_macro::seq!(T in 1..=8 {
+                if const { T <= tile_tokens::<S, O>() } && tokens == T {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.run::<S, O, T>(s) };
+                }
+            });
             self.records = self.records.at(tokens * self.record_stride);
             self.sums = self.sums.wrapping_add(tokens * self.sum_stride);
             self.ahead.start = self.ahead.start.wrapping_add(self.panels.units * self.ahead.pace);
         }
     }
 
-    /// Takes `T` tokens through the panels, `P` at a time, with all their sums in registers.
+    /// Takes `T` tokens through as many panels at a time as leaves all their sums in registers.
     ///
     /// # Safety
     /// The panels, `T` records and `T` rows of sums must be in bounds.
     #[inline(always)]
-    unsafe fn run<S: Simd, O: Operands, const P: usize, const T: usize>(&self, s: S) {
+    unsafe fn run<S: Simd, O: Operands, const T: usize>(&self, s: S) {
         s.enable(
             #[inline(always)]
-            || {
-                for first_panel in (0..GROUP_PANELS).step_by(P) {
-                    // SAFETY: the caller's promise.
-                    unsafe { self.run_panels::<S, O, P, T>(s, first_panel) }
+            // SAFETY: the caller's promise.
+            || unsafe {
+                if const { S::MANY_REGISTERS && (O::VECTORS == 1 || T <= STREAMING_TOKENS) } {
+                    self.run_panels::<S, O, GROUP_PANELS, T>(s, 0);
+                } else if const { S::MANY_REGISTERS || T <= 2 } {
+                    for pair in 0..GROUP_PANELS / 2 {
+                        self.run_panels::<S, O, 2, T>(s, 2 * pair);
+                    }
+                } else {
+                    for panel in 0..GROUP_PANELS {
+                        self.run_panels::<S, O, 1, T>(s, panel);
+                    }
                 }
             },
         );
@@ -251,6 +251,8 @@ impl Tile<'_> {
         let Panels { bytes, stride, units, scales } = self.panels;
         let panels: [Cursor; P] = std::array::from_fn(|p| Cursor::new(bytes).at((first_panel + p) * stride));
         let records: [Cursor; T] = std::array::from_fn(|t| self.records.at(t * self.record_stride));
+        // Or the compiler derives each pointer from the one before, in the inner loop.
+        let records = if const { T > STREAMING_TOKENS } { std::hint::black_box(records) } else { records };
         let mut sums = [[s.zero(); P]; T];
         if O::Product::HAS_START {
             for t in 0..T {
@@ -260,31 +262,35 @@ impl Tile<'_> {
         }
         let Ahead { start, stride: ahead_stride, pace } = self.ahead;
         let mut ahead = start.wrapping_add(first_panel * ahead_stride);
-        let mut unit = 0;
-        // One token waits on memory, which is fastest when each stream is read several lines at a time.
-        if const { T == 1 } {
-            let run = const { RUN_BYTES.div_ceil(O::UNIT_BYTES) };
-            while unit + run <= units {
+        let run = const { RUN_BYTES.div_ceil(O::UNIT_BYTES) };
+        for first in (0..units / run).map(|index| index * run) {
+            if const { T <= STREAMING_TOKENS } {
+                // Few tokens wait on memory, which is fastest when each stream is read several lines at a time.
                 unrolled!(p < P, 4, {
                     fetch(ahead.wrapping_add(p * ahead_stride), run * O::UNIT_BYTES);
-                    let mut sum = [[sums[0][p]]];
+                    let mut panel_sums: [[S::V; 1]; T] = std::array::from_fn(|t| [sums[t][p]]);
                     for index in 0..run {
                         // SAFETY: the caller's promise.
-                        unsafe { O::accumulate(s, &mut sum, [panels[p]], [records[0]], unit + index) };
+                        unsafe { O::accumulate(s, &mut panel_sums, [panels[p]], records, first + index) };
                     }
-                    sums[0][p] = sum[0][0];
+                    (0..T).for_each(|t| sums[t][p] = panel_sums[t][0]);
                     // Or the compiler shuffles the streams' reads together again.
                     compiler_fence(Ordering::SeqCst);
                 });
-                (unit, ahead) = (unit + run, ahead.wrapping_add(run * pace));
-            }
-        }
-        if const { T > 1 || O::UNIT_BYTES < RUN_BYTES } {
-            for unit in unit..units {
+            } else {
                 for p in 0..P {
-                    fetch(ahead.wrapping_add(p * ahead_stride), O::UNIT_BYTES);
+                    fetch(ahead.wrapping_add(p * ahead_stride), run * O::UNIT_BYTES);
                 }
-                ahead = ahead.wrapping_add(pace);
+                unrolled!(index < RUN_BYTES.div_ceil(O::UNIT_BYTES), 4, {
+                    // SAFETY: the caller's promise.
+                    unsafe { O::accumulate(s, &mut sums, panels, records, first + index) };
+                });
+            }
+            ahead = ahead.wrapping_add(run * pace);
+        }
+        // Only attention's panels can end within a run.
+        if const { O::VECTORS == 1 } {
+            for unit in units - units % run..units {
                 // SAFETY: the caller's promise.
                 unsafe { O::accumulate(s, &mut sums, panels, records, unit) };
             }

@@ -173,7 +173,7 @@ impl<W: Widened> Operands for Q4<W> {
     type Product = Bytes;
     const VECTORS: usize = WORDS;
     const UNIT_BYTES: usize = CODE_BYTES + VECTOR_BYTES / 2;
-    const TILE_TOKENS: [usize; 2] = [2, 4];
+    const TILE_TOKENS: [usize; 2] = [4, 8];
 
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {

@@ -42,7 +42,7 @@ macro_rules! dot {
             // SAFETY: the instructions are enabled here, and touch only these registers.
             unsafe {
                 asm!($($instruction),+, sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b,
-                    product = out(ymm_reg) _, options(pure, nomem, nostack, preserves_flags));
+                    product = lateout(ymm_reg) _, options(pure, nomem, nostack, preserves_flags));
             }
             sum
         }

@@ -35,7 +35,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// Whether 32 vectors fit in registers, rather than 8.
     const MANY_REGISTERS: bool = false;
     /// The most tokens in a tile.
-    const MOST_TOKENS: usize = 6;
+    const MOST_TOKENS: usize = 8;
     /// Whether [`Self::dot_bytes`] is one instruction.
     const HAS_BYTE_DOT: bool = false;
 
