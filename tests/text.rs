@@ -40,7 +40,18 @@ fn assert_chats_match(tokenizer: &Tokenizer, cases: &Value) {
 
 #[test]
 fn texts_and_chats_equal_transformers() {
-    for (tokenizer, cases) in both() {
+    let spellings = read_json(fixture(SMALL).join("expected-llama2.json"));
+    let llama2 = spellings.as_array().unwrap().iter().map(|cases| {
+        let tokenizer = small_with(|folder| {
+            for (file, change) in cases["changes"].as_object().unwrap() {
+                edit_json(folder.join(file), |json| {
+                    json.as_object_mut().unwrap().extend(change.as_object().unwrap().clone())
+                });
+            }
+        });
+        (tokenizer, cases.clone())
+    });
+    for (tokenizer, cases) in both().into_iter().chain(llama2) {
         for case in cases["texts"].as_array().unwrap() {
             let tokens = tokenizer.encode(case["text"].as_str().unwrap(), TextOptions::default()).unwrap();
             assert_eq!(json!(tokens), case["tokens"], "{case}");

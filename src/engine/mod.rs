@@ -81,3 +81,25 @@ impl Engine {
         Model::new(self, built, options, None, GenerationConfig::default(), &mut |_| ())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{SequenceOptions, Weights};
+
+    /// [`Engine::new`] gives no more threads than there are cores, so the larger counts are tried from inside.
+    #[test]
+    fn any_number_of_threads_gives_the_same_bits() {
+        let logits = |threads| {
+            let engine = Engine { backend: cpu::create(threads, None).unwrap().into(), device: Device::Cpu };
+            let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/llama32");
+            let model = engine.load(folder, ModelOptions { weights: Weights::Q4, ..Default::default() }).unwrap();
+            let mut sequence = model.sequence(SequenceOptions::default()).unwrap();
+            sequence.prefill(&(0..1100).map(|index| index * 7 % 256).collect::<Vec<_>>()).unwrap();
+            sequence.decode(1).unwrap();
+            sequence.logits().unwrap().iter().map(|logit| logit.to_bits()).collect::<Vec<_>>()
+        };
+        let alone = logits(1);
+        [2, 3, 7, 32].into_iter().for_each(|threads| assert_eq!(logits(threads), alone, "{threads} threads"));
+    }
+}

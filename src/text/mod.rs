@@ -4,6 +4,7 @@ mod control;
 mod detokenizer;
 mod python_json;
 mod template;
+mod vocabulary;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -55,14 +56,14 @@ impl Tokenizer {
         if !files::is_listed(&path) {
             return Ok(None);
         }
-        let invalid = |cause: &dyn std::fmt::Display| error!(InvalidModel, "{}: {cause}", path.display());
-        let model = tokenizers::from_str(&files::read_text(&path)?).map_err(|cause| invalid(&cause))?;
+        let config = files::read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let model = vocabulary::read(&path, &config)?;
         let vocab_size = vocab_size.max(model.get_vocab_size(true));
         let added = model.get_added_vocabulary().get_added_tokens_decoder();
         let special = added.filter(|(_, token)| token.special).map(|(_, token)| token.content);
-        let control = ControlTokens::new(special.collect()).map_err(|cause| invalid(&cause))?;
+        let control = ControlTokens::new(special.collect())
+            .map_err(|cause| error!(InvalidModel, "{}: {cause}", path.display()))?;
 
-        let config = files::read_optional_json(&folder.join("tokenizer_config.json"))?;
         let older = files::read_optional_json(&folder.join("special_tokens_map.json"))?;
         let mut named_tokens = Map::new();
         for (key, value) in [&older, &config].into_iter().filter_map(Value::as_object).flatten() {

@@ -1,5 +1,6 @@
 //! `tenon eval`
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -63,8 +64,8 @@ fn score(model: &Model, piece: &[u32], visit: impl FnMut(&[f32])) -> Result<()> 
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let text = std::fs::read_to_string(&arguments.text).with_context(|| arguments.text.display().to_string())?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text =
+        File::open(&arguments.text).and_then(crate::read_text).with_context(|| arguments.text.display().to_string())?;
     let source = arguments.model.prepare()?;
     let model = source.load(arguments.model.options())?;
     let start = model.tokenizer()?.encode("", TextOptions::default())?;

@@ -61,7 +61,10 @@ struct Download {
 impl ProgressHandler for Download {
     fn on_progress(&self, event: &ProgressEvent) {
         match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => self.bar.set_length(*total_bytes),
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
+                // Each file announces itself too, after the whole.
+                self.bar.set_length(self.bar.length().unwrap_or(0).max(*total_bytes));
+            }
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
                 let mut received = self.files.lock();
                 received.extend(files.iter().map(|file| (file.filename.clone(), file.bytes_completed)));

@@ -33,6 +33,11 @@ enum Command {
     },
 }
 
+/// UTF-8 text, the same whichever system saved it.
+fn read_text(source: impl std::io::Read) -> std::io::Result<String> {
+    Ok(std::io::read_to_string(source)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::run(&arguments),

@@ -55,7 +55,7 @@ impl Arguments {
 
     fn prompt_tokens(&self, model: &Model) -> Result<Vec<u32>> {
         let prompt = match self.prompt.as_str() {
-            "-" => io::read_to_string(io::stdin()).context("reading the prompt")?,
+            "-" => crate::read_text(io::stdin()).context("reading the prompt")?,
             text => text.into(),
         };
         if self.raw {

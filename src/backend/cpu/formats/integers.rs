@@ -49,7 +49,8 @@ impl Bf12 {
         let whole = s.i32_to_f32(s.round_to_i32(column));
         let exponent = s.and(s.shr_i32(whole, 23), s.splat_i32(0xff));
         let shift = s.max_i32(s.add_i32(exponent, s.splat_i32(-127 - 7)), s.zero());
-        let inverse_power = s.div(s.splat(1.0), s.shl_i32(s.add_i32(shift, s.splat_i32(127)), 23));
+        // The exponent field of 2^-shift is 127 - shift.
+        let inverse_power = s.shl_i32(s.add_i32(s.mul_i32(shift, s.splat_i32(-1)), s.splat_i32(127)), 23);
         s.or(s.shl_i32(s.round_to_i32(s.mul(whole, inverse_power)), 7), shift)
     }
 }

@@ -1,0 +1,53 @@
+//! Reads `tokenizer.json` as transformers does.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::error::error;
+use crate::{Result, files};
+
+/// `config` is the folder's `tokenizer_config.json`.
+pub(super) fn read(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer> {
+    let source = if matches!(config["tokenizer_class"].as_str(), Some("LlamaTokenizer" | "LlamaTokenizerFast")) {
+        with_spacing_of(config, files::read_json(path)?).to_string()
+    } else {
+        files::read_text(path)?
+    };
+    let tokenizer = tokenizers::from_str(&source).map_err(|cause| error!(InvalidModel, "{}: {cause}", path.display()));
+    drop(source);
+    release_freed_memory();
+    tokenizer
+}
+
+/// Llama 2's class decides from its config where a word's leading space is added, whatever the file says.
+/// Byte-level vocabularies that borrow the class's name have no such space.
+fn with_spacing_of(config: &Value, mut tokenizer: Value) -> Value {
+    if tokenizer["model"]["byte_fallback"] == true {
+        let adds_space = config["add_prefix_space"] != false;
+        let scheme = if !adds_space {
+            "never"
+        } else if config["legacy"] == true {
+            "always"
+        } else {
+            "first"
+        };
+        let spaces = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
+        let mut decoders = vec![spaces, json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        decoders.extend(adds_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+        tokenizer["normalizer"] = Value::Null;
+        tokenizer["pre_tokenizer"] =
+            json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+        tokenizer["decoder"] = json!({"type": "Sequence", "decoders": decoders});
+    }
+    tokenizer
+}
+
+/// Parsing leaves ten times the file's size in small freed blocks, which glibc would keep resident for good.
+fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only returns memory that is already free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
