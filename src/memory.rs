@@ -8,11 +8,19 @@ use memmap2::MmapMut;
 
 use crate::Result;
 use crate::error::error;
+use crate::numbers::{all_finite, most_likely};
 
 /// Bytes on a device. A back end finds its own type behind this trait.
 pub trait Memory: Any + Send + Sync {
     /// The `f32` values at the given indices, copied to the host if they are not there.
     fn floats(&self, indices: Range<usize>) -> Result<Cow<'_, [f32]>>;
+
+    /// The index of the first of the largest among the first `count` values, found where they lie.
+    /// `None` if any of them is NaN or infinite.
+    fn most_likely(&self, count: usize) -> Result<Option<u32>> {
+        let values = self.floats(0..count)?;
+        Ok(all_finite(&values).then(|| most_likely(&values) as u32))
+    }
 }
 
 /// A device, as far as owning memory goes.

@@ -1,6 +1,7 @@
 //! Back ends: each runs a plan, and none knows a model family.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 pub(crate) mod reference;
 
 use crate::cache::KvDtype;
@@ -8,7 +9,7 @@ use crate::memory::{Allocator, Memory};
 use crate::plan::Plan;
 use crate::{ModelOptions, Result};
 
-/// The most tokens in one step. Longer inputs are cut, which bounds the buffers.
+/// The most tokens in one step, unless a program takes more. Longer inputs are cut, which bounds the buffers.
 pub(crate) const MAX_STEP_TOKENS: usize = 256;
 
 /// Is told the share of a load that is done, from 0 to 1, on the loading thread.
@@ -32,7 +33,12 @@ pub(crate) trait Program: Send + Sync {
     /// Bytes of packed weights: in all, and those that one step reads.
     fn weight_bytes(&self) -> WeightBytes;
 
-    /// One pass over the weights for all spans, which hold at most [`MAX_STEP_TOKENS`] tokens together.
+    /// At least [`MAX_STEP_TOKENS`].
+    fn max_step_tokens(&self) -> usize {
+        MAX_STEP_TOKENS
+    }
+
+    /// One pass over the weights for all spans, which hold at most [`Self::max_step_tokens`] tokens together.
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()>;
 }
 

@@ -27,6 +27,8 @@ pub enum KvDtype {
     F32,
     /// 16-bit integers with a scale for each token and head: finer than half precision, and without its overflow.
     I16,
+    /// Brain floating point, which tensor cores multiply as it is.
+    Bf16,
 }
 
 /// Where one head's share of a block lies. The order within each part is the back end's.
@@ -47,7 +49,8 @@ impl KvLayout {
     pub fn new(shape: KvShape, dtype: KvDtype) -> Self {
         let component_bytes = BLOCK_TOKENS * if dtype == KvDtype::F32 { 4 } else { 2 };
         let keys = 2 * Self::VALUE_SCALES;
-        let values = keys + shape.head_dim.next_multiple_of(2) * component_bytes;
+        let values =
+            keys + shape.head_dim.next_multiple_of(if dtype == KvDtype::Bf16 { 32 } else { 2 }) * component_bytes;
         Self { shape, keys, values, head_bytes: values + shape.head_dim.next_multiple_of(64) * component_bytes }
     }
 

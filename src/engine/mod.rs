@@ -14,8 +14,7 @@ pub use model::Model;
 pub use sampling::{Sampler, Sampling};
 pub use sequence::Sequence;
 
-use crate::backend::{Backend, Progress, cpu, reference};
-use crate::error::bail;
+use crate::backend::{Backend, Progress, cpu, cuda, reference};
 use crate::memory::Allocator;
 use crate::{BuiltModel, Device, EngineOptions, ModelOptions, Result, Tokenizer, models};
 
@@ -29,15 +28,14 @@ pub struct Engine {
 impl Engine {
     /// Starts the workers, which sleep until there is work.
     pub fn new(options: EngineOptions) -> Result<Self> {
+        // More threads than cores could only take turns.
+        let usable = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = if options.threads == 0 { usable } else { options.threads.min(usable) };
+        let cpu = || cpu::create(threads, options.instruction_set);
         let (backend, device): (Box<dyn Backend>, _) = match options.device {
-            Device::Auto | Device::Cpu => {
-                // More threads than cores could only take turns.
-                let usable = std::thread::available_parallelism().map_or(1, NonZero::get);
-                let threads = if options.threads == 0 { usable } else { options.threads.min(usable) };
-                (cpu::create(threads, options.instruction_set)?, Device::Cpu)
-            }
+            Device::Auto | Device::Cpu => (cpu()?, Device::Cpu),
             Device::Reference => (Box::new(reference::Reference), Device::Reference),
-            Device::Cuda => bail!(Unsupported, "this version of Tenon has no CUDA back end"),
+            Device::Cuda => (Box::new(cuda::Cuda::new(cuda::open_card()?, cpu()?)?), Device::Cuda),
         };
         Ok(Self { backend: backend.into(), device })
     }

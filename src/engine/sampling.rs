@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 use super::Sequence;
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::numbers::all_finite;
+use crate::numbers::{all_finite, most_likely};
 
 /// How to choose. The steps apply in the order of the fields, as in transformers. The default is greedy.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,7 +64,7 @@ impl Sampler {
 
     /// Chooses the token that follows `sequence`, without appending it.
     pub fn sample(&mut self, sequence: &Sequence) -> Result<u32> {
-        Ok(self.choose(&sequence.logits()?))
+        if self.sampling.temperature == 0.0 { sequence.most_likely() } else { Ok(self.choose(&sequence.logits()?)) }
     }
 
     /// Chooses from logits of your own.
@@ -125,18 +125,4 @@ fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f64) {
     if let Some(last) = reaching(candidates, top_p * total) {
         candidates.truncate(last + 1);
     }
-}
-
-/// The first of the largest logits. It goes by runs, whose maxima the compiler vectorises.
-fn most_likely(logits: &[f32]) -> usize {
-    const RUN: usize = 512;
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    let peak_of = |run: &[f32]| {
-        let (vectors, rest) = run.as_chunks::<16>();
-        let lanes = vectors.iter().fold([f32::MIN; 16], |peaks, v| std::array::from_fn(|i| larger(peaks[i], v[i])));
-        lanes.iter().chain(rest).copied().fold(f32::MIN, larger)
-    };
-    let runs = (0..).step_by(RUN).zip(logits.chunks(RUN).map(peak_of));
-    let (start, peak) = runs.fold((0, f32::MIN), |best, run| if run.1 > best.1 { run } else { best });
-    start + logits[start..].iter().position(|&logit| logit == peak).unwrap_or(0)
 }

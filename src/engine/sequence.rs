@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::Model;
 use crate::backend::{MAX_STEP_TOKENS, Span};
-use crate::error::{bail, ensure};
+use crate::error::{bail, ensure, error};
 use crate::memory::Memory;
 use crate::numbers::{all_finite, check_tokens};
 use crate::{PreAllocKvCache, Result, SequenceOptions};
@@ -64,7 +64,7 @@ impl Sequence {
     /// Appends `tokens`.
     pub fn prefill(&mut self, tokens: &[u32]) -> Result<()> {
         self.check(tokens)?;
-        for (position, piece) in steps(self.len(), tokens) {
+        for (position, piece) in steps(self.len(), tokens, self.model.0.program.max_step_tokens()) {
             let is_last = position + piece.len() == self.len() + tokens.len();
             let (kv, output) = (self.cache.memory_mut(), &mut *self.next_logits);
             self.model.0.program.run(&mut [Span { tokens: piece, position, kv, outputs: is_last.into(), output }])?;
@@ -79,7 +79,7 @@ impl Sequence {
         let (model, vocab_size) = (self.model.clone(), self.model.vocab_size());
         let mut rows = model.engine().allocator().allocate(4 * vocab_size * tokens.len().min(MAX_STEP_TOKENS))?;
         let (last, earlier) = (&tokens[tokens.len() - 1..], &tokens[..tokens.len() - 1]);
-        for (position, piece) in steps(self.len(), earlier) {
+        for (position, piece) in steps(self.len(), earlier, MAX_STEP_TOKENS) {
             let (kv, outputs) = (self.cache.memory_mut(), piece.len());
             model.0.program.run(&mut [Span { tokens: piece, position, kv, outputs, output: &mut *rows }])?;
             rows.floats(0..outputs * vocab_size)?.chunks_exact(vocab_size).for_each(&mut visit);
@@ -124,10 +124,19 @@ impl Sequence {
 
     /// The logits after the last token. Fails if there is none, or if they are not all finite.
     pub fn logits(&self) -> Result<Cow<'_, [f32]>> {
+        self.read_logits(|memory, count| Ok(Some(memory.floats(0..count)?).filter(|logits| all_finite(logits))))
+    }
+
+    /// The greedy choice, made on the device. It fails as [`Self::logits`] does.
+    pub(super) fn most_likely(&self) -> Result<u32> {
+        self.read_logits(Memory::most_likely)
+    }
+
+    /// `read` gives `None` for logits that are not all finite.
+    fn read_logits<'a, T>(&'a self, read: impl FnOnce(&'a dyn Memory, usize) -> Result<Option<T>>) -> Result<T> {
         ensure!(!self.is_empty(), InvalidArgument, "the sequence has no logits yet: it is empty");
-        let logits = self.logits.floats(0..self.model.vocab_size())?;
-        ensure!(all_finite(&logits), NotFinite, "the logits after token {} hold NaN or infinity", self.len());
-        Ok(logits)
+        let value = read(&*self.logits, self.model.vocab_size())?;
+        value.ok_or_else(|| error!(NotFinite, "the logits after token {} hold NaN or infinity", self.len()))
     }
 
     fn check(&self, tokens: &[u32]) -> Result<()> {
@@ -142,8 +151,8 @@ impl Sequence {
     }
 }
 
-/// Cuts tokens that start at `position` into the fewest steps, of nearly equal size.
-fn steps(position: usize, tokens: &[u32]) -> impl Iterator<Item = (usize, &[u32])> {
-    let size = tokens.len().div_ceil(tokens.len().div_ceil(MAX_STEP_TOKENS).max(1)).max(1);
+/// Cuts tokens that start at `position` into the fewest steps of at most `limit`, of nearly equal size.
+fn steps(position: usize, tokens: &[u32], limit: usize) -> impl Iterator<Item = (usize, &[u32])> {
+    let size = tokens.len().div_ceil(tokens.len().div_ceil(limit).max(1)).max(1);
     (position..).step_by(size).zip(tokens.chunks(size))
 }

@@ -17,7 +17,7 @@ use crate::cache::KvShape;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BufferId(pub usize);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct MatrixId(pub usize);
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -13,7 +13,7 @@ use crate::numbers::all_finite;
 use crate::{Error, Result};
 
 /// The number type of a stored tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dtype {
     /// Brain floating point.
@@ -25,7 +25,7 @@ pub enum Dtype {
 }
 
 impl Dtype {
-    fn bytes(self) -> usize {
+    pub(crate) fn bytes(self) -> usize {
         match self {
             Self::Bf16 | Self::F16 => 2,
             Self::F32 => 4,

@@ -10,6 +10,7 @@ mod placement;
 mod pool;
 mod product;
 mod program;
+mod quantised;
 mod rotation;
 mod rows;
 mod shared;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pool::Pool;
 use program::CpuProgram;
+pub(crate) use quantised::{Quantised, QuantisedRow, Quantiser};
 use simd::Simd;
 
 use super::{Backend, Program, Progress};
@@ -51,8 +53,8 @@ impl<S: Simd> Backend for Cpu<S> {
 }
 
 /// Starts a back end with exactly `threads` threads, on the given instruction set or the best that there is.
-pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<Box<dyn Backend>> {
-    fn boxed<S: Simd>(s: S, threads: usize, pool: &Arc<Mutex<Pool>>) -> Box<dyn Backend> {
+pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<Box<dyn Quantiser>> {
+    fn boxed<S: Simd>(s: S, threads: usize, pool: &Arc<Mutex<Pool>>) -> Box<dyn Quantiser> {
         Box::new(Cpu { s, threads, pool: pool.clone() })
     }
     let pool = Arc::new(Mutex::new(Pool::new(threads)?));

@@ -83,6 +83,10 @@ impl<S: Simd> CpuProgram<S> {
         let workspace = Mutex::new(Workspace::new(plan, &machine.matrices)?);
         Ok(Self { machine, instructions, weight_bytes, pool, workspace })
     }
+
+    pub fn into_matrices(self) -> Matrices {
+        self.machine.matrices
+    }
 }
 
 impl<S: Simd> Machine<S> {
@@ -185,7 +189,7 @@ impl<S: Simd> Machine<S> {
             }
             Instruction::Attention(op) => match self.kv_dtype {
                 KvDtype::F32 => self.attend::<Floats>(op, work, spans, pool),
-                KvDtype::I16 => self.attend::<Halves>(op, work, spans, pool),
+                _ => self.attend::<Halves>(op, work, spans, pool),
             },
             Instruction::KeepOutputRows => {
                 for (to, from) in output_rows(spans).enumerate().filter(|(to, from)| to != from) {

@@ -1,0 +1,96 @@
+//! The narrow seam between the launch code and a card: allocate, copy, launch, multiply, capture and replay.
+
+use arrayvec::ArrayVec;
+use bytemuck::Pod;
+
+use super::kernels::Variant;
+use crate::{Dtype, Result};
+
+/// A place in device memory.
+pub(super) type Address = u64;
+
+/// A kernel that a device has loaded. It lives as long as the device.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Kernel(pub usize);
+
+/// Commands that a device has captured.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Graph(pub usize);
+
+/// What the launch code needs to know of a card.
+#[derive(Debug, Clone)]
+pub(crate) struct Card {
+    pub name: String,
+    pub multiprocessors: usize,
+    /// The size that a dense product's two scratch buffers each keep to, unless one tile needs more.
+    pub scratch_bytes: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Launch {
+    pub kernel: Kernel,
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// The kernel's one parameter, a struct.
+    pub arguments: ArrayVec<u8, 256>,
+}
+
+/// `products[token][row] = Σ weights[row][column] * inputs[token][column]`, summed and stored in true `f32`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Gemm {
+    /// Of weights and inputs.
+    pub dtype: Dtype,
+    pub weights: Address,
+    pub inputs: Address,
+    pub products: Address,
+    pub rows: usize,
+    pub columns: usize,
+    pub tokens: usize,
+}
+
+#[derive(Debug, Clone)]
+#[expect(clippy::large_enum_variant, reason = "nearly all commands are launches")]
+pub(crate) enum Command {
+    Launch(Launch),
+    Gemm(Gemm),
+}
+
+impl Kernel {
+    pub(super) fn launch(self, grid: [usize; 3], threads: u32, arguments: &impl Pod) -> Command {
+        let arguments = bytemuck::bytes_of(arguments).try_into().expect("a kernel's arguments are small");
+        Command::Launch(Launch { kernel: self, grid: grid.map(|extent| extent as u32), threads, arguments })
+    }
+}
+
+/// One ordered queue of work. Any thread may use it, one at a time.
+///
+/// The unsafe methods trust their addresses: each must lie, with all that is read or written through it, in a live
+/// allocation. Only [`Self::download`] and [`Self::finish`] need wait for the queue.
+pub(crate) trait Device: Send {
+    fn card(&self) -> Card;
+
+    /// Zeroed bytes, aligned to 16 or more. Running out is an error that changes nothing.
+    fn allocate(&mut self, bytes: usize) -> Result<Address>;
+
+    unsafe fn free(&mut self, allocation: Address);
+
+    unsafe fn upload(&mut self, bytes: &[u8], to: Address) -> Result<()>;
+
+    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
+
+    /// Compiles a kernel for this device.
+    fn load(&mut self, variant: &Variant) -> Result<Kernel>;
+
+    unsafe fn submit(&mut self, commands: &[Command]) -> Result<()>;
+
+    /// Records commands without running them.
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Graph>;
+
+    unsafe fn replay(&mut self, graph: Graph) -> Result<()>;
+
+    /// The graph must not be used again.
+    unsafe fn discard(&mut self, graph: Graph);
+
+    /// Waits for the queue, and reports what went wrong in it.
+    fn finish(&mut self) -> Result<()>;
+}

@@ -1,0 +1,205 @@
+//! The real [`Device`]: NVIDIA's driver, NVRTC and cuBLASLt, all loaded at run time.
+
+mod blas;
+mod compiler;
+mod context;
+mod disk_cache;
+
+use std::ffi::c_void;
+use std::{mem, ptr};
+
+use blas::Blas;
+use compiler::Compiler;
+use context::{Context, check};
+use cudarc::driver::sys::{self, CUfunction, CUgraphExec, CUmodule, CUstream};
+use disk_cache::DiskCache;
+
+use super::device::{Address, Card, Command, Device, Graph, Kernel, Launch};
+use super::kernels::Variant;
+use crate::Result;
+
+/// Scratch buffers take this share of a small card, and no more than the limit on a large one.
+const SCRATCH_SHARE: usize = 256;
+const MAX_SCRATCH_BYTES: usize = 64 << 20;
+
+/// Opens the first card that the process may see, or says what is missing.
+pub(crate) fn open_card() -> Result<Box<dyn Device>> {
+    let context = Context::open()?;
+    let compiler = Compiler::new(context.architecture, DiskCache::from_environment())?;
+    context.ensure_runs_code_of(compiler.version.0)?;
+    Blas::ensure_present()?;
+    let mut driver = Driver { context, compiler, stream: ptr::null_mut(), blas: None, kernels: Vec::new() };
+    let _current = driver.context.enter()?;
+    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: the context is current.
+    check("creating a stream", unsafe { sys::cuStreamCreate(&mut driver.stream, flags) })?;
+    driver.blas = Some(Blas::new(driver.stream)?);
+    Ok(Box::new(driver))
+}
+
+struct Driver {
+    context: Context,
+    compiler: Compiler,
+    stream: CUstream,
+    /// There from the end of [`open_card`].
+    blas: Option<Blas>,
+    kernels: Vec<(CUmodule, CUfunction)>,
+}
+
+// SAFETY: the handles belong to a context and not to a thread, and every method makes that context current.
+unsafe impl Send for Driver {}
+
+impl Driver {
+    /// With `overlap`, the kernel may start before the one that precedes it has ended, and waits for it itself.
+    ///
+    /// # Safety
+    /// As for [`Device::submit`], and the context must be current.
+    unsafe fn launch(&self, launch: &Launch, overlap: bool) -> Result<()> {
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: launch.grid[2],
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: self.stream,
+            attrs: &mut attribute,
+            numAttrs: overlap.into(),
+        };
+        let (function, mut parameter) = (self.kernels[launch.kernel.0].1, launch.arguments.as_ptr() as *mut c_void);
+        // SAFETY: the caller's promise. The driver copies the one parameter before it returns.
+        check("launching a kernel", unsafe {
+            sys::cuLaunchKernelEx(&config, function, &mut parameter, ptr::null_mut())
+        })
+    }
+
+    /// Makes one call of the driver in our context.
+    fn call(&self, action: &str, call: impl FnOnce() -> sys::CUresult) -> Result<()> {
+        let _current = self.context.enter()?;
+        check(action, call())
+    }
+}
+
+impl Device for Driver {
+    fn card(&self) -> Card {
+        let Context { name, architecture, multiprocessors, memory_bytes, .. } = &self.context;
+        let scratch_bytes = MAX_SCRATCH_BYTES.min(memory_bytes / SCRATCH_SHARE);
+        Card { name: format!("{name}, sm_{architecture}"), multiprocessors: *multiprocessors, scratch_bytes }
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+        let (mut address, action) = (0, format!("allocating {bytes} bytes of device memory"));
+        // SAFETY: the memory that is cleared, or freed again, has just been allocated.
+        unsafe {
+            self.call(&action, || sys::cuMemAlloc_v2(&mut address, bytes))?;
+            let cleared = self.call(&action, || sys::cuMemsetD8Async(address, 0, bytes, self.stream));
+            cleared.inspect_err(|_| self.free(address))?;
+        }
+        Ok(address)
+    }
+
+    unsafe fn free(&mut self, allocation: Address) {
+        // Clearing it may still be queued. If the device has failed, there is nobody to tell.
+        let _ = self.finish();
+        // SAFETY: the caller's promise.
+        let _ = self.call("freeing memory", || unsafe { sys::cuMemFree_v2(allocation) });
+    }
+
+    unsafe fn upload(&mut self, bytes: &[u8], to: Address) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise. Pageable memory has been read by the time that the call returns.
+        let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.stream) };
+        self.call("copying to the device", copy)
+    }
+
+    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise. The copy has ended before `bytes` is given back.
+        let copy = || unsafe { sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), self.stream) };
+        self.call("copying from the device", copy).and(self.finish())
+    }
+
+    fn load(&mut self, variant: &Variant) -> Result<Kernel> {
+        let (cubin, mut module, mut function) = (self.compiler.cubin(variant)?, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the image is a whole cubin, and the module is unloaded only while nothing of it is in use.
+        unsafe {
+            self.call("loading a kernel", || sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
+            self.call("finding a kernel", || sys::cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))
+                .inspect_err(|_| drop(self.call("unloading a kernel", || sys::cuModuleUnload(module))))?;
+        }
+        self.kernels.push((module, function));
+        Ok(Kernel(self.kernels.len() - 1))
+    }
+
+    unsafe fn submit(&mut self, commands: &[Command]) -> Result<()> {
+        let (_current, mut follows_launch) = (self.context.enter()?, false);
+        for command in commands {
+            let overlap = mem::replace(&mut follows_launch, matches!(command, Command::Launch(_)));
+            // SAFETY: the caller's promise.
+            unsafe {
+                match command {
+                    Command::Launch(launch) => self.launch(launch, overlap && self.context.overlaps_launches())?,
+                    Command::Gemm(gemm) => self.blas.as_ref().expect("the card is open").multiply(gemm)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
+        let (_current, action) = (self.context.enter()?, "capturing a step");
+        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        // Relaxed, so that the host program's own use of CUDA, on any thread, is neither refused nor fatal to us.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the caller's promise. The capture is ended whatever happens in it, and its graph destroyed once.
+        unsafe {
+            check(action, sys::cuStreamBeginCapture_v2(self.stream, mode))?;
+            let recorded = self.submit(commands).and(check(action, sys::cuStreamEndCapture(self.stream, &mut graph)));
+            let built =
+                recorded.and_then(|()| check(action, sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            if !graph.is_null() {
+                sys::cuGraphDestroy(graph);
+            }
+            built.map(|()| Graph(executable as usize))
+        }
+    }
+
+    unsafe fn replay(&mut self, graph: Graph) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call("replaying a step", || unsafe { sys::cuGraphLaunch(graph.0 as CUgraphExec, self.stream) })
+    }
+
+    unsafe fn discard(&mut self, graph: Graph) {
+        // SAFETY: the caller's promise.
+        let _ = self.call("freeing a graph", || unsafe { sys::cuGraphExecDestroy(graph.0 as CUgraphExec) });
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        self.call("running on the device", || unsafe { sys::cuStreamSynchronize(self.stream) })
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let _current = self.context.enter();
+        self.blas = None;
+        // SAFETY: these handles are ours, and nothing is queued that uses them.
+        unsafe {
+            for &(module, _) in &self.kernels {
+                sys::cuModuleUnload(module);
+            }
+            if !self.stream.is_null() {
+                sys::cuStreamDestroy_v2(self.stream);
+            }
+        }
+    }
+}

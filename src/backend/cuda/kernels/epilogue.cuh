@@ -1,0 +1,57 @@
+// What becomes of a product. Rows were ordered at load so that those which meet here are neighbours: a pair.
+#pragma once
+#include "cache.cuh"
+
+enum Finish : u32 { STORE, ADD, SWIGLU, ROTATE_AND_APPEND, EMIT };
+
+struct Epilogue {
+    Rows output;
+    // Null, or a value for each packed row.
+    const float* bias;
+    const Token* tokens;
+    // For each token, a cosine and a sine for each frequency.
+    Rows turns;
+    CacheLayer cache;
+    Finish finish;
+    u32 unused;
+};
+
+// Queries go to the output, keys and values to the cache.
+DEVICE void rotate_and_append(const Epilogue& e, u32 row, u32 pair, float a, float b) {
+    const CacheLayer& c = e.cache;
+    const u32 head_pairs = c.head_dim / 2, head = pair / head_pairs, dim = pair % head_pairs * 2;
+    if (head >= c.heads + 2 * c.kv_heads) return;
+    const bool is_value = head >= c.heads + c.kv_heads;
+    if (!is_value && dim < e.turns.width) {
+        const float cosine = e.turns.row(row)[dim], sine = e.turns.row(row)[dim + 1];
+        const float turned = a * cosine - b * sine;
+        b = b * cosine + a * sine, a = turned;
+    }
+    if (head < c.heads) return store(e.output.row(row) + head * c.padded_dim + dim, Pack<float, 2>{{a, b}});
+    const u32 kv_head = (head - c.heads) % c.kv_heads, position = e.tokens[row].position;
+    u8* cache = e.tokens[row].cache;
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        const float x = i == 0 ? a : b;
+        const u32 at = dim + i;
+        if (c.is_f32) {
+            *(is_value ? c.f32_value(cache, kv_head, position, at) : c.f32_key(cache, kv_head, position, at)) = x;
+        } else {
+            *(is_value ? c.bf16_value(cache, kv_head, position, at) : c.bf16_key(cache, kv_head, position, at)) =
+                u16(pack_bf16(x, 0));
+        }
+    }
+}
+
+DEVICE void finish_pair(const Epilogue& e, u32 row, u32 pair, float a, float b) {
+    if (e.bias) a += e.bias[2 * pair], b += e.bias[2 * pair + 1];
+    if (e.finish == ROTATE_AND_APPEND) return rotate_and_append(e, row, pair, a, b);
+    float* out = e.finish == EMIT ? e.tokens[row].output : e.output.row(row);
+    if (e.finish == SWIGLU) {
+        if (pair < e.output.width) out[pair] = a / (1 + expf(-a)) * b;
+        return;
+    }
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        const u32 column = 2 * pair + i;
+        if (column < e.output.width) out[column] = (e.finish == ADD ? out[column] : 0) + (i == 0 ? a : b);
+    }
+}

@@ -1,0 +1,87 @@
+//! What changes from step to step. It is data on the device, so one captured graph serves all steps of a shape.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::device::Address;
+use super::memory::Buffer;
+use crate::Result;
+use crate::backend::{Span, output_rows};
+
+/// The most tokens in a step: enough for dense products to run near the card's peak.
+pub(super) const STEP_TOKENS: usize = 1024;
+
+/// One row of a step.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Token {
+    cache: Address,
+    id: u32,
+    position: u32,
+    /// This and the next belong to the row of this index among those whose output is wanted.
+    output: Address,
+    source_row: u32,
+    unused: u32,
+}
+
+/// Queries of one sequence that share a key head, numbered by row and then by head within the group.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct QueryTile {
+    first: u32,
+    count: u32,
+}
+
+/// How attention cuts a step's queries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Tiling {
+    /// Query heads for each key head.
+    pub group: usize,
+    /// The most queries in a tile.
+    pub tile_queries: usize,
+}
+
+/// All that a step's commands depend on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub rows: usize,
+    /// Rows whose output is wanted.
+    pub kept: usize,
+    pub query_tiles: usize,
+}
+
+impl Shape {
+    /// Where the query tiles lie in a step's data: after the tokens.
+    pub fn tiles_offset(self) -> Address {
+        (self.rows * size_of::<Token>()) as Address
+    }
+}
+
+impl Tiling {
+    /// The most bytes of a step's data.
+    pub fn step_bytes(self) -> usize {
+        STEP_TOKENS * (size_of::<Token>() + self.group.div_ceil(self.tile_queries) * size_of::<QueryTile>())
+    }
+
+    /// Describes a step whose output rows have `output_width` values.
+    pub fn describe(self, spans: &[Span], output_width: usize) -> Result<(Shape, Vec<u8>)> {
+        let (mut tokens, mut tiles, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
+        for span in spans {
+            let queries = tokens.len() * self.group..(tokens.len() + span.tokens.len()) * self.group;
+            tiles.extend(queries.clone().step_by(self.tile_queries).map(|first| QueryTile {
+                first: first as u32,
+                count: self.tile_queries.min(queries.end - first) as u32,
+            }));
+            let cache = Buffer::of(span.kv).address;
+            let rows = span.tokens.iter().zip(span.position as u32..);
+            tokens.extend(rows.map(|(&id, position)| Token { cache, id, position, ..Token::zeroed() }));
+            for row in 0..span.outputs {
+                outputs.push(Buffer::of(span.output).at(4 * row * output_width, 4 * output_width)?);
+            }
+        }
+        for ((token, &output), source_row) in tokens.iter_mut().zip(&outputs).zip(output_rows(spans)) {
+            (token.output, token.source_row) = (output, source_row as u32);
+        }
+        let shape = Shape { rows: tokens.len(), kept: outputs.len(), query_tiles: tiles.len() };
+        Ok((shape, [bytemuck::cast_slice(&tokens), bytemuck::cast_slice::<_, u8>(&tiles)].concat()))
+    }
+}
