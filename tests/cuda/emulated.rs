@@ -1,0 +1,88 @@
+//! What only the emulated driver can show: the calls that a step makes, and what a failing one leaves behind.
+
+use std::ffi::c_void;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use cudarc::driver::{result, sys};
+use tenon::{ErrorKind, ModelOptions, Sampler, Sampling, Sequence};
+
+use crate::common::*;
+use crate::{DEVICE, cuda, with_room};
+
+/// As in `emulator/driver.cpp`.
+#[repr(C)]
+struct Counters {
+    launches: AtomicI64,
+    replays: AtomicI64,
+    captures: AtomicI64,
+    bytes_downloaded: AtomicI64,
+    bytes_allocated: AtomicI64,
+    failure_countdown: AtomicI64,
+}
+
+fn counters() -> &'static Counters {
+    // SAFETY: the emulator's function has this type, and its counters are static.
+    unsafe { &*sys::culib().get::<extern "C" fn() -> *mut c_void>("emulator_counters").unwrap()().cast() }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_decode_step_is_one_replay_and_its_logits_stay_on_the_device() {
+    let (_alone, shape, counters) = (DEVICE.write(), Shape { vocab: 2000, ..Shape::SMALL }, counters());
+    let model = cuda().load_built(shape.build(1), ModelOptions::default()).unwrap();
+    let take = || [&counters.captures, &counters.replays, &counters.launches].map(|counter| counter.swap(0, SeqCst));
+    let (mut first, mut second) = (with_room(&model, 99), with_room(&model, 99));
+    second.prefill(&random_tokens(1, 70, shape.vocab)).unwrap();
+    take();
+    first.decode(1).unwrap();
+    // Turns, embedding and head; and for each of two layers four products, attention and its merge.
+    assert_eq!(take(), [1, 1, 15]);
+    second.decode(2).unwrap();
+    first.decode(3).unwrap();
+    assert_eq!(take(), [0, 2, 0]);
+    for captures in [1, 0] {
+        Sequence::decode_batch(&mut [&mut first, &mut second], &[4, 5]).unwrap();
+        assert_eq!(take()[..2], [captures, 1]);
+    }
+
+    counters.bytes_downloaded.store(0, SeqCst);
+    let token = Sampler::new(Sampling::default()).unwrap().sample(&first).unwrap();
+    first.decode(token).unwrap();
+    assert_eq!(counters.bytes_downloaded.load(SeqCst), 512);
+    assert_eq!(result::ctx::get_current(), Ok(None), "the thread's own context is given back");
+}
+
+/// The failing calls bring a token that overflows, so they leave NaN in the cache, past the sequence's end.
+#[test]
+#[ignore = "needs the emulator"]
+fn a_call_that_fails_at_any_point_changes_nothing_and_leaks_nothing() {
+    let (_alone, counters) = (DEVICE.write(), counters());
+    let shape = Shape { vocab: 20, hidden: 32, intermediate: 16, group: 1, ..Shape::SMALL };
+    let mut values = shape.values(2);
+    values.iter_mut().find(|(name, ..)| name.contains("embed")).unwrap().2[..shape.hidden].fill(3e38);
+    let built = shape.build_from(values);
+    for (options, count) in [(EXACT, 1), (EXACT, 20), (ModelOptions::default(), 20)] {
+        let expected = logits_by_decode(&cuda().load_built(built.clone(), options).unwrap(), &[1, 2, 3]);
+        let (cuda, mut failures) = (cuda(), 0);
+        loop {
+            // Starting with two tokens leaves the capture of a decode step to the call that fails.
+            let mut sequence = with_room(&cuda.load_built(built.clone(), options).unwrap(), 30);
+            sequence.prefill(&[1, 2]).unwrap();
+            let before = sequence.logits().unwrap().to_vec();
+            counters.failure_countdown.store(failures + 1, SeqCst);
+            let outcome = sequence.prefill(&vec![0; count]);
+            if counters.failure_countdown.swap(0, SeqCst) > 0 {
+                assert_fails(outcome.and_then(|()| sequence.logits().map(drop)), ErrorKind::NotFinite, &[]);
+                break;
+            }
+            assert_fails(outcome, ErrorKind::Internal, &["FAILED"]);
+            assert_eq!((sequence.len(), bits(&sequence.logits().unwrap())), (2, bits(&before)));
+            sequence.decode(3).unwrap();
+            assert!(worst_error(&[sequence.logits().unwrap().to_vec()], &expected[2..]) < 1e-5);
+            failures += 1;
+        }
+        assert!(failures > 15);
+    }
+    assert_eq!(counters.bytes_allocated.load(SeqCst), 0);
+}

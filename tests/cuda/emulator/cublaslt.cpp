@@ -1,0 +1,100 @@
+// Stands in for cuBLASLt: D = transpose(A) * B over column-major matrices, summed in f32. It refuses anything else.
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "numbers.h"
+#include "queue.h"
+
+namespace {
+
+enum Status { SUCCESS = 0, INVALID_VALUE = 7, EXECUTION_FAILED = 13 };
+enum Type { F32 = 0, F16 = 2, BF16 = 14 };
+enum Compute { COMPUTE_32F = 68, COMPUTE_32F_PEDANTIC = 69 };
+constexpr int TRANSPOSE_A = 3;
+
+struct Layout {
+    Type type;
+    uint64_t rows, columns;
+    int64_t stride;
+};
+
+struct Operation {
+    Compute compute;
+    int transposes_a = 0;
+};
+
+constexpr uint64_t SIDE = 4;
+using Vector = float __attribute__((vector_size(32)));
+
+// Columns as whole vectors, with zero columns up to a multiple of SIDE.
+std::vector<Vector> widen(const void* data, Layout layout, uint64_t first, uint64_t count) {
+    const uint64_t depth = (layout.rows + 7) / 8;
+    std::vector<Vector> out((count + SIDE - 1) / SIDE * SIDE * depth);
+    for (uint64_t column = 0; column < count; column++) {
+        float* to = reinterpret_cast<float*>(&out[column * depth]);
+        const uint64_t start = (first + column) * layout.stride;
+        const auto* halves = static_cast<const uint16_t*>(data) + start;
+        if (layout.type == F32) std::copy_n(static_cast<const float*>(data) + start, layout.rows, to);
+        if (layout.type == F16) std::transform(halves, halves + layout.rows, to, from_f16);
+        if (layout.type == BF16) std::transform(halves, halves + layout.rows, to, from_bf16);
+    }
+    return out;
+}
+
+void multiply(const void* a, Layout a_layout, const void* b, Layout b_layout, float* d, Layout d_layout) {
+    const uint64_t depth = (a_layout.rows + 7) / 8;
+    const std::vector<Vector> right = widen(b, b_layout, 0, d_layout.columns);
+    for (uint64_t row = 0; row < d_layout.rows; row += SIDE) {
+        const uint64_t rows = std::min(SIDE, d_layout.rows - row);
+        const std::vector<Vector> left = widen(a, a_layout, row, rows);
+        for (uint64_t column = 0; column < d_layout.columns; column += SIDE) {
+            Vector sums[SIDE][SIDE] = {};
+            for (uint64_t k = 0; k < depth; k++) {
+                for (uint64_t i = 0; i < SIDE * SIDE; i++) {
+                    sums[i / SIDE][i % SIDE] += left[i % SIDE * depth + k] * right[(column + i / SIDE) * depth + k];
+                }
+            }
+            for (uint64_t j = 0; j < std::min(SIDE, d_layout.columns - column); j++) {
+                for (uint64_t i = 0; i < rows; i++) {
+                    const Vector& v = sums[j][i];
+                    d[(column + j) * d_layout.stride + row + i] = v[0] + v[1] + v[2] + v[3] + v[4] + v[5] + v[6] + v[7];
+                }
+            }
+        }
+    }
+}
+
+}  // namespace
+
+extern "C" {
+
+Status cublasLtCreate(int** handle) { return *handle = new int, SUCCESS; }
+Status cublasLtDestroy(int* handle) { return delete handle, SUCCESS; }
+Status cublasLtMatrixLayoutDestroy(Layout* layout) { return delete layout, SUCCESS; }
+Status cublasLtMatmulDescDestroy(Operation* operation) { return delete operation, SUCCESS; }
+
+Status cublasLtMatrixLayoutCreate(Layout** layout, Type type, uint64_t rows, uint64_t columns, int64_t stride) {
+    return *layout = new Layout{type, rows, columns, stride}, SUCCESS;
+}
+
+Status cublasLtMatmulDescCreate(Operation** operation, Compute compute, Type scale) {
+    return *operation = new Operation{compute}, scale == F32 ? SUCCESS : INVALID_VALUE;
+}
+
+Status cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value, size_t size) {
+    return attribute == TRANSPOSE_A && size == sizeof *value ? operation->transposes_a = *value, SUCCESS : INVALID_VALUE;
+}
+
+Status cublasLtMatmul(int*, const Operation* operation, const float* alpha, const void* a, const Layout* a_layout,
+                      const void* b, const Layout* b_layout, const float* beta, const void*, const Layout*, float* d,
+                      const Layout* d_layout, const void*, void*, size_t, Stream* stream) {
+    const Layout l = *a_layout, r = *b_layout, out = *d_layout;
+    const bool is_plain = operation->transposes_a == 1 && *alpha == 1 && *beta == 0;
+    const bool fits = l.rows == r.rows && l.columns == out.rows && r.columns == out.columns;
+    const bool is_typed = l.type == r.type && out.type == F32 &&
+                          operation->compute == (l.type == F32 ? COMPUTE_32F_PEDANTIC : COMPUTE_32F);
+    if (!is_plain || !fits || !is_typed) return INVALID_VALUE;
+    return enqueue_compute(stream, [=] { multiply(a, l, b, r, d, out); }) == 0 ? SUCCESS : EXECUTION_FAILED;
+}
+}

@@ -1,0 +1,70 @@
+// Host versions of everything in the kernels' intrinsics.cuh. It is included before a kernel's source.
+#pragma once
+#include "fibers.h"
+#include "intrinsics.cuh"
+#include "numbers.h"
+
+#define DEVICE inline
+#define SHARED static
+#define UNROLL
+#define KERNEL(threads, resident_blocks)                                                                               \
+    constexpr u32 LAUNCH_BOUND = threads;                                                                              \
+    static void kernel
+
+extern "C" float expf(float), sqrtf(float), sinf(float), cosf(float), fabsf(float);
+DEVICE float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+
+DEVICE void sync_block() { fibers::stop(fibers::Stop::BLOCK_BARRIER); }
+DEVICE void sync_warp() { fibers::stop(fibers::Stop::WARP_BARRIER); }
+DEVICE void await_predecessor() { fibers::current().has_awaited = true; }
+
+DEVICE float shuffle_xor(float value, u32 mask) {
+    const u32 lane = threadIdx.x % 32;
+    return fibers::exchange<float[32]>([&](float (&lanes)[32]) { lanes[lane] = value; })[lane ^ mask];
+}
+
+DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE int round_to_int(float value) { return value != value ? 0 : int(__builtin_rintf(value)); }
+DEVICE Words load_streaming(const void* address) { return *static_cast<const Words*>(address); }
+DEVICE u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+DEVICE u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
+DEVICE float widen_f16(u16 bits) { return from_f16(bits); }
+
+// The fragments of PTX's m16n8k16 (two values in a word) and m16n8k32 (four).
+template <u32 PER_WORD, class Sum, class Decode> void mma(Sum (&c)[4], Words a, u32 b0, u32 b1, Decode decode) {
+    constexpr u32 DEPTH = 8 * PER_WORD;
+    struct Operands {
+        Sum rows[16][DEPTH], columns[8][DEPTH];
+    };
+    const u32 group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    const Operands& all = fibers::exchange<Operands>([&](Operands& shared) {
+        for (u32 i = 0; i < PER_WORD; i++) {
+            const u32 k = member * PER_WORD + i, shift = i * 32 / PER_WORD;
+            shared.rows[group][k] = decode(a.at[0] >> shift);
+            shared.rows[group + 8][k] = decode(a.at[1] >> shift);
+            shared.rows[group][k + DEPTH / 2] = decode(a.at[2] >> shift);
+            shared.rows[group + 8][k + DEPTH / 2] = decode(a.at[3] >> shift);
+            shared.columns[group][k] = decode(b0 >> shift);
+            shared.columns[group][k + DEPTH / 2] = decode(b1 >> shift);
+        }
+    });
+    const Sum *upper = all.rows[group], *lower = all.rows[group + 8];
+    const Sum *even = all.columns[2 * member], *odd = all.columns[2 * member + 1];
+    Sum sums[4] = {};
+    for (u32 k = 0; k < DEPTH; k++) {
+        sums[0] += upper[k] * even[k], sums[1] += upper[k] * odd[k];
+        sums[2] += lower[k] * even[k], sums[3] += lower[k] * odd[k];
+    }
+    for (u32 i = 0; i < 4; i++) c[i] += sums[i];
+}
+
+DEVICE void mma_bf16(float (&c)[4], Words a, u32 b0, u32 b1) {
+    mma<2>(c, a, b0, b1, [](u32 bits) { return from_bf16(u16(bits)); });
+}
+DEVICE void mma_f16(float (&c)[4], Words a, u32 b0, u32 b1) {
+    mma<2>(c, a, b0, b1, [](u32 bits) { return from_f16(u16(bits)); });
+}
+DEVICE void mma_s8(int (&c)[4], Words a, u32 b0, u32 b1) {
+    mma<4>(c, a, b0, b1, [](u32 bits) { return int{static_cast<signed char>(bits)}; });
+}

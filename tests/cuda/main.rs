@@ -1,0 +1,38 @@
+//! The CUDA back end. All tests are ignored by default: `scripts/test-cuda` runs them in the emulator, and
+//! `scripts/gpu-check` runs `operations` and `sequences` on a card.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod emulated;
+mod operations;
+mod sequences;
+mod toolchain;
+
+use parking_lot::{RwLock, RwLockReadGuard};
+use tenon::{Device, Engine, EngineOptions, Model, Sequence, SequenceOptions};
+
+/// Tests that fill or watch the whole device take this for writing.
+static DEVICE: RwLock<()> = RwLock::new(());
+
+fn cuda() -> Engine {
+    Engine::new(EngineOptions { device: Device::Cuda, ..Default::default() }).unwrap()
+}
+
+fn shared_cuda() -> (RwLockReadGuard<'static, ()>, Engine) {
+    (DEVICE.read(), cuda())
+}
+
+fn with_room(model: &Model, max_tokens: usize) -> Sequence {
+    model.sequence(SequenceOptions { max_tokens }).unwrap()
+}
+
+/// The logits after each token, when they arrive in steps of the given sizes.
+fn logits_in_steps(model: &Model, tokens: &[u32], steps: &[usize]) -> Vec<Vec<f32>> {
+    let (mut sequence, mut rows) = (with_room(model, tokens.len()), Vec::new());
+    for &step in steps {
+        // The last token of such a call is a step of its own.
+        let end = tokens.len().min(sequence.len() + step + 1);
+        sequence.prefill_with_logits(&tokens[sequence.len()..end], |row| rows.push(row.to_vec())).unwrap();
+    }
+    rows
+}

@@ -1,0 +1,171 @@
+//! Each operation at sizes around its tile edges, against the reference back end.
+
+use tenon::{
+    BuiltModel, Dtype, Llama32Config, Llama32Flow, ModelOptions, Precision, Sampler, Sampling, Tensor, Weights,
+};
+
+use crate::common::*;
+use crate::{logits_in_steps, shared_cuda, with_room};
+
+const TINY: Shape = Shape { vocab: 40, hidden: 64, intermediate: 32, group: 1, ..Shape::SMALL };
+const FAST: ModelOptions = ModelOptions { weights: Weights::Stored, precision: Precision::Fast };
+const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
+
+/// Token counts on both sides of each limit of the small-batch products. A single token follows each.
+const PRODUCT_STEPS: [usize; 7] = [2, 8, 9, 16, 17, 32, 33];
+
+/// The largest relative error of a row of logits, when rounding happens in `places`.
+///
+/// Rounding a vector costs 0.0017 of its length in BF16, and 0.007 in bytes. Errors add in squares, and a factor of
+/// three allows for the worst of many short rows.
+fn tolerance(options: ModelOptions, places: u32) -> f64 {
+    let each = match (options.precision, options.weights) {
+        (Precision::Exact, _) => return 1e-5,
+        (Precision::Fast, Weights::Stored) => 0.0017,
+        (Precision::Fast, _) => 0.007,
+    };
+    3.0 * each * f64::from(places).sqrt()
+}
+
+/// Keeps the embedding, the head and the first `layers` layers.
+fn cut(shape: Shape, layers: usize, values: Vec<(String, Vec<usize>, Vec<f32>)>) -> BuiltModel {
+    let mut weights = std::collections::HashMap::new();
+    for (name, extents, values) in values {
+        weights.insert(name.clone(), Tensor::from_bytes(&name, shape.dtype, &extents, shape.encode(&values)).unwrap());
+    }
+    let mut flow = Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).assemble().unwrap();
+    flow.stages.drain(1 + layers..3);
+    flow.build(&mut weights).unwrap()
+}
+
+/// The reference back end keeps stored weights. For quantised ones the yardstick is the CPU's exact mode, which has
+/// the same weights and is itself tested against the reference.
+fn check(built: &BuiltModel, shape: Shape, options: &[ModelOptions], steps: &[usize], places: u32) {
+    let (_shared, cuda) = shared_cuda();
+    let tokens = random_tokens(1, steps.iter().map(|step| step + 1).sum(), shape.vocab);
+    for &options in options {
+        let yardstick = if options.weights == Weights::Stored { reference() } else { engine() };
+        let exact = yardstick.load_built(built.clone(), ModelOptions { precision: Precision::Exact, ..options });
+        let expected = logits_by_prefill(&exact.unwrap(), &tokens);
+        let logits = logits_in_steps(&cuda.load_built(built.clone(), options).unwrap(), &tokens, steps);
+        let error = worst_error(&logits, &expected);
+        assert!(error < tolerance(options, places), "{options:?} of {shape:?}: {error}");
+    }
+}
+
+/// A layer rounds the inputs of four products, and queries, keys, values and attention weights. The head is one more.
+fn check_layer(shape: Shape, options: &[ModelOptions], steps: &[usize]) {
+    check(&cut(shape, 1, shape.values(2)), shape, options, steps, 9);
+}
+
+/// Quantised weights do not depend on the type that they came from.
+fn options_for(dtype: Dtype) -> Vec<ModelOptions> {
+    all_options().filter(|options| dtype == Dtype::Bf16 || options.weights == Weights::Stored).collect()
+}
+
+/// Widths around a grain, a block, each size of rotation and a block for every warp; rows around a tile and a grid.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn embedding_and_products_in_every_format() {
+    let sizes = [(63, 17), (64, 16), (65, 15), (192, 33), (255, 64), (257, 65), (384, 129), (2048, 31), (2113, 81)];
+    for (hidden, vocab) in sizes {
+        for dtype in DTYPES {
+            let shape = Shape { hidden, vocab, dtype, ..TINY };
+            check(&cut(shape, 0, shape.values(1)), shape, &options_for(dtype), &PRODUCT_STEPS, 1);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn rows_too_wide_for_shared_memory_and_scratch() {
+    for (hidden, vocab) in [(8192, 20), (8193, 70), (16_385, 20), (32_768, 20), (32_769, 40)] {
+        let shape = Shape { hidden, vocab, intermediate: 1, head_dim: 2, ..TINY };
+        check(&cut(shape, 0, shape.values(1)), shape, &options_for(shape.dtype), &[if vocab > 20 { 33 } else { 2 }], 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn products_of_more_rows_than_a_slab() {
+    let shape = Shape { vocab: 9001, ..TINY };
+    check(&cut(shape, 0, shape.values(1)), shape, &options_for(shape.dtype), &[70], 1);
+}
+
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn gates_biases_and_residuals_in_every_format() {
+    for (hidden, intermediate, dtype) in
+        [(64, 7, Dtype::Bf16), (65, 8, Dtype::F16), (47, 9, Dtype::F32), (100, 257, Dtype::Bf16)]
+    {
+        let shape = Shape { hidden, intermediate, dtype, biases: true, ..TINY };
+        check_layer(shape, &options_for(dtype), &[3, 9, 33]);
+    }
+}
+
+/// Sizes around the padding, each slice, and the widest head that stays in registers.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn attention_at_every_head_size() {
+    for head_dim in [2, 30, 32, 34, 64, 80, 128, 130, 256, 258] {
+        check_layer(Shape { head_dim, kv_heads: 2, group: 2, biases: true, ..TINY }, &[EXACT, FAST], &[34, 3]);
+    }
+}
+
+/// Groups around a tile of queries; contexts around a chunk and a cache block, in one split and in many.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn attention_at_every_group_size_and_context() {
+    for (kv_heads, group) in [(1, 1), (3, 3), (1, 15), (1, 16), (2, 17)] {
+        let shape = Shape { kv_heads, group, head_dim: 16, ..TINY };
+        check_layer(shape, &[EXACT, FAST], &[0, 15, 13, 0, 0, 29, 0, 0, 17]);
+    }
+}
+
+/// Past a step, and past as many chunks as there are splits.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn attention_over_long_contexts() {
+    let ((_shared, cuda), built) = (shared_cuda(), TINY.build(3));
+    let tokens = random_tokens(3, 2100, TINY.vocab);
+    let expected = logits_by_prefill(&reference().load_built(built.clone(), EXACT).unwrap(), &tokens);
+    for options in [EXACT, FAST] {
+        let mut sequence = with_room(&cuda.load_built(built.clone(), options).unwrap(), tokens.len());
+        for end in [1024, 1025, 2090, 2091, 2100] {
+            sequence.prefill(&tokens[sequence.len()..end]).unwrap();
+            let error = worst_error(&[sequence.logits().unwrap().to_vec()], &expected[end - 1..end]);
+            assert!(error < tolerance(options, 17), "{options:?} after {end}: {error}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn activations_beyond_the_range_of_half_precision() {
+    let (shape, mut values) = (Shape { dtype: Dtype::F16, ..TINY }, TINY.values(5));
+    for (_, _, values) in values.iter_mut().filter(|(name, ..)| name.contains("embed") || name == "model.norm.weight") {
+        values.iter_mut().for_each(|value| *value *= 1000.0);
+    }
+    check(&cut(shape, 0, values), shape, &[FAST], &[2, 17], 1);
+}
+
+/// Each row of the head occurs several times, far apart, so the best logit is always a tie.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn the_greedy_choice_is_the_first_of_the_largest_logits() {
+    let (_shared, cuda) = shared_cuda();
+    for (vocab, period) in [(1, 1), (255, 1), (257, 100), (16_385, 16_384), (40_000, 17_001)] {
+        let shape = Shape { vocab, hidden: 8, ..TINY };
+        let mut values = shape.values(6);
+        let (_, _, head) = values.iter_mut().find(|(name, ..)| name == "lm_head.weight").unwrap();
+        (period * shape.hidden..head.len()).for_each(|index| head[index] = head[index - period * shape.hidden]);
+        let mut sequence = with_room(&cuda.load_built(cut(shape, 0, values), EXACT).unwrap(), 4);
+        for token in random_tokens(6, 4, vocab) {
+            sequence.decode(token).unwrap();
+            let logits = sequence.logits().unwrap();
+            let first_best = logits.iter().position(|logit| logits.iter().all(|other| logit >= other)).unwrap();
+            let chosen = Sampler::new(Sampling::default()).unwrap().sample(&sequence).unwrap();
+            assert_eq!(chosen as usize, first_best, "of {vocab}");
+        }
+    }
+}

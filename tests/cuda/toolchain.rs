@@ -1,0 +1,136 @@
+//! Finding the libraries, compiling with the real NVRTC, and the disk cache. Each case is a process of its own.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+use tenon::Dtype;
+
+use crate::common::*;
+
+fn folder(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("scripts/test-cuda sets {variable}")).into()
+}
+
+/// A program that finds only these of the emulator's libraries, or `real-nvrtc`.
+fn with_libraries(program: impl AsRef<Path>, libraries: &[&str]) -> Command {
+    let path = |&name: &&str| match name {
+        "real-nvrtc" => folder("TENON_TEST_NVRTC"),
+        _ => folder("TENON_TEST_EMULATOR").join(name),
+    };
+    let mut command = Command::new(program.as_ref());
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries.iter().map(path)).unwrap());
+    command
+}
+
+/// Loads a model on CUDA, and runs nothing.
+fn load(libraries: &[&str]) -> Command {
+    let mut command = with_libraries(env!("CARGO_BIN_EXE_tenon"), libraries);
+    command.args(["bench", "--device=cuda", "--precision=exact", "--prefill=0", "--decode=0"]);
+    command.arg(fixture("linear-biases-f32"));
+    command
+}
+
+#[track_caller]
+fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{text}");
+    text
+}
+
+const EMULATOR: [&str; 3] = ["driver", "nvrtc", "cublaslt"];
+const REAL_COMPILER: [&str; 3] = ["driver", "real-nvrtc", "cublaslt"];
+
+#[test]
+#[ignore = "needs the emulator, and a system without CUDA"]
+fn what_is_missing_or_too_old_is_named() {
+    let cases: [(&[&str], _, _); 8] = [
+        (&[], None, "libcuda.so.1 was not found"),
+        (&["driver", "cublaslt"], None, "needs NVRTC"),
+        (&["driver", "nvrtc"], None, "needs cuBLASLt"),
+        (&EMULATOR, Some(("EMULATED_CARDS", "0")), "no usable card: CUDA_ERROR_NO_DEVICE"),
+        (&EMULATOR, Some(("EMULATED_CAPABILITY", "75")), "too old: Emulator has compute capability 7.5"),
+        (&EMULATOR, Some(("EMULATED_DRIVER", "11080")), "serves CUDA 11, and the kernels need 12"),
+        (&REAL_COMPILER, Some(("EMULATED_DRIVER", "12080")), "serves CUDA 12, and the kernels need 13"),
+        (&REAL_COMPILER, Some(("EMULATED_CAPABILITY", "990")), "NVRTC does not know the card"),
+    ];
+    for (libraries, setting, cause) in cases {
+        let output = load(libraries).envs(setting).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && message.contains(cause), "`{message}` does not name `{cause}`");
+    }
+}
+
+/// Asks for every kernel variant, by loading a model of every kind. Heads past 256 all compile alike.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn every_kind_of_model_loads() {
+    let (_shared, cuda) = crate::shared_cuda();
+    let shape = Shape { vocab: 20, hidden: 16, intermediate: 16, group: 1, ..Shape::SMALL };
+    let dtypes = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(|dtype| Shape { dtype, ..shape });
+    let heads = [64, 96, 128, 160, 192, 224, 256, 288, 512].map(|head_dim| Shape { head_dim, ..shape });
+    for shape in dtypes.into_iter().chain(heads) {
+        for options in all_options() {
+            assert!(cuda.load_built(shape.build(1), options).unwrap().weight_bytes().total > 0);
+        }
+    }
+}
+
+/// The emulated driver takes real machine code if it is for the right architecture.
+fn compile_all(architecture: &str) {
+    let cache = TempDir::new().unwrap();
+    let mut command = with_libraries(std::env::current_exe().unwrap(), &REAL_COMPILER);
+    command.args(["--ignored", "--exact", "toolchain::every_kind_of_model_loads"]);
+    succeeds(command.env("EMULATED_CAPABILITY", architecture).env("TENON_CUDA_CACHE", cache.path()));
+    // 18 products, 10 + 4 for attention, 6 to widen, 5 to embed, 4 to encode, and 5 without variants.
+    assert_eq!(entries(cache.path()).len(), 52);
+}
+
+#[test]
+#[ignore = "needs NVRTC and the emulator"]
+fn nvrtc_compiles_every_kernel_for_sm_80() {
+    compile_all("80");
+}
+
+#[test]
+#[ignore = "needs NVRTC and the emulator"]
+fn nvrtc_compiles_every_kernel_for_sm_90() {
+    compile_all("90");
+}
+
+/// Each file's path, and its inode, which changes when it is written again.
+fn entries(folder: &Path) -> Vec<(PathBuf, u64)> {
+    let files = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    let mut entries: Vec<_> = files.map(|file| (file.path(), file.metadata().unwrap().ino())).collect();
+    entries.sort();
+    entries
+}
+
+#[test]
+#[ignore = "needs NVRTC and the emulator"]
+fn the_disk_cache_is_reused_repaired_keyed_and_optional() {
+    let home = TempDir::new().unwrap();
+    let cache = home.path().join(".cache/tenon/cuda");
+    let load = || {
+        let mut command = load(&REAL_COMPILER);
+        command.env("HOME", home.path()).env_remove("XDG_CACHE_HOME").env_remove("TENON_CUDA_CACHE");
+        command
+    };
+    succeeds(load().env("TENON_CUDA_CACHE", ""));
+    assert!(entries(home.path()).is_empty());
+    succeeds(load().env("TENON_CUDA_CACHE", fixture("prose.txt").join("not a folder")));
+
+    succeeds(&mut load());
+    let first = entries(&cache);
+    let whole = fs::read(&first[0].0).unwrap();
+    fs::write(&first[0].0, &whole[..whole.len() / 2]).unwrap();
+    succeeds(&mut load());
+    assert_eq!(fs::read(&first[0].0).unwrap(), whole);
+    assert_eq!(entries(&cache)[1..], first[1..]);
+
+    succeeds(load().env("EMULATED_CAPABILITY", "80"));
+    assert_eq!(entries(&cache).len(), 2 * first.len());
+}
