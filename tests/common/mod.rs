@@ -25,7 +25,8 @@ pub fn all_options() -> impl Iterator<Item = ModelOptions> {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    // Tests start in the package's root, also where they were built on another machine.
+    std::path::absolute("tests/fixtures").unwrap().join(name)
 }
 
 /// The folder of SmolLM2-135M-Instruct, downloaded on first use.

@@ -19,6 +19,7 @@ struct Counters {
     bytes_downloaded: AtomicI64,
     bytes_allocated: AtomicI64,
     failure_countdown: AtomicI64,
+    captures_to_spoil: AtomicI64,
 }
 
 fn counters() -> &'static Counters {
@@ -51,6 +52,18 @@ fn a_decode_step_is_one_replay_and_its_logits_stay_on_the_device() {
     first.decode(token).unwrap();
     assert_eq!(counters.bytes_downloaded.load(SeqCst), 512);
     assert_eq!(result::ctx::get_current(), Ok(None), "the thread's own context is given back");
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_step_whose_capture_is_spoilt_still_runs() {
+    let (_alone, built, counters) = (DEVICE.write(), Shape::SMALL.build(1), counters());
+    let run = || logits_by_decode(&cuda().load_built(built.clone(), EXACT).unwrap(), &[1, 2, 3]);
+    let undisturbed = run();
+    counters.captures_to_spoil.store(1, SeqCst);
+    counters.replays.store(0, SeqCst);
+    assert_eq!(run(), undisturbed);
+    assert_eq!(counters.replays.load(SeqCst), 2);
 }
 
 /// The failing calls bring a token that overflows, so they leave NaN in the cache, past the sequence's end.

@@ -103,6 +103,14 @@ fn gates_biases_and_residuals_in_every_format() {
     }
 }
 
+/// A layer of Llama 3.2 1B, with a smaller vocabulary and half of its feed-forward width.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn a_layer_at_real_widths() {
+    let shape = Shape { vocab: 1000, hidden: 2048, intermediate: 4096, kv_heads: 8, group: 4, head_dim: 64, ..TINY };
+    check_layer(shape, &options_for(shape.dtype), &[33]);
+}
+
 /// Sizes around the padding, each slice, and the widest head that stays in registers.
 #[test]
 #[ignore = "needs a card or the emulator"]

@@ -1,7 +1,5 @@
 //! Whole models: the reference checkpoints, batches, threads, and running out of memory.
 
-use std::path::Path;
-
 use tenon::{Device, ErrorKind, Model, ModelOptions, Sampler, Sampling, Sequence, SequenceOptions, Weights};
 
 use crate::common::*;
@@ -13,7 +11,7 @@ const SMALL: Shape = Shape { vocab: 50, hidden: 64, intermediate: 48, head_dim: 
 fn checkpoint_errors(options: ModelOptions) -> Vec<(&'static str, f64)> {
     let (_shared, cuda) = shared_cuda();
     let error = |name| {
-        let (model, case) = (cuda.load(Path::new("tests/fixtures").join(name), options).unwrap(), expected(name));
+        let (model, case) = (cuda.load(fixture(name), options).unwrap(), expected(name));
         let both = [logits_by_prefill(&model, &case.tokens), logits_by_decode(&model, &case.tokens)];
         (name, both.iter().map(|logits| worst_error(logits, &case.logits)).fold(0.0, f64::max))
     };
@@ -24,7 +22,6 @@ fn checkpoint_errors(options: ModelOptions) -> Vec<(&'static str, f64)> {
 #[ignore = "needs a card or the emulator"]
 fn exact_mode_is_within_1e4_of_transformers() {
     let errors = checkpoint_errors(EXACT);
-    eprintln!("{errors:?}");
     assert!(errors.iter().all(|(_, error)| *error < 1e-4), "{errors:?}");
 }
 
@@ -32,7 +29,9 @@ fn exact_mode_is_within_1e4_of_transformers() {
 #[ignore = "needs a card or the emulator"]
 fn fast_mode_is_closer_than_transformers_in_bf16() {
     let errors = checkpoint_errors(ModelOptions::default());
-    eprintln!("{errors:?}");
+    // The worst rows of transformers 5.27 when it runs these checkpoints in BF16.
+    let theirs = [0.0251, 0.0440, 0.0391, 0.0441, 0.0787];
+    assert!(errors.iter().zip(theirs).all(|((_, ours), theirs)| *ours < theirs), "{errors:?}");
 }
 
 #[test]
@@ -88,7 +87,7 @@ fn the_same_calls_give_the_same_bits_on_any_thread() {
 #[test]
 #[ignore = "needs a card or the emulator"]
 fn overflow_is_an_error_of_its_own_sequence() {
-    // Only token 0 has the first channel, and its square and its product with the gain both overflow.
+    // Only token 0 has the first channel, whose product with the gain overflows.
     let ((_shared, cuda), mut values) = (shared_cuda(), SMALL.values(4));
     let (_, _, table) = values.iter_mut().find(|(name, ..)| name.contains("embed")).unwrap();
     table.iter_mut().step_by(SMALL.hidden).for_each(|value| *value = 0.0);

@@ -83,8 +83,9 @@ pub(crate) trait Device: Send {
 
     unsafe fn submit(&mut self, commands: &[Command]) -> Result<()>;
 
-    /// Records commands without running them.
-    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Graph>;
+    /// Records commands without running them. `None` if another thread spoilt the capture by waiting for the whole
+    /// device, which the host program is free to do.
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>>;
 
     unsafe fn replay(&mut self, graph: Graph) -> Result<()>;
 

@@ -18,7 +18,7 @@ use crate::backend::cpu::Quantised;
 use crate::backend::{Program, Progress, Span, WeightBytes};
 use crate::cache::KvDtype;
 use crate::error::{bail, ensure};
-use crate::plan::{BufferId, Epilogue, Linear, MatrixId, Op, Plan};
+use crate::plan::{Attention, BufferId, Epilogue, Linear, MatrixId, Op, Plan};
 use crate::{ModelOptions, Precision, Result, Weights};
 
 enum Instruction {
@@ -45,7 +45,10 @@ pub(super) struct CudaProgram {
 /// Attention's inputs and the plan's output go from a product's epilogue straight to where they are needed, so these
 /// buffers get no memory. Fails if any other operation uses them.
 fn bypassed_buffers(plan: &Plan) -> Result<Vec<BufferId>> {
-    let stores = |op: Option<&Op>, buffer| matches!(op, Some(Op::Linear(op)) if (op.epilogue, op.output) == (Epilogue::Store, buffer));
+    let stores = |op: Option<&Op>, buffer| match op {
+        Some(Op::Linear(op)) => op.epilogue == Epilogue::Store && op.output == buffer,
+        _ => false,
+    };
     ensure!(
         stores(plan.ops.last(), plan.output),
         Unsupported,
@@ -96,7 +99,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn attention(&self, op: &crate::plan::Attention) -> Attender {
+    fn attention(&self, op: &Attention) -> Attender {
         self.attender.expect("a plan with attention has a cache").for_layer(op, self.buffers[op.output.0])
     }
 
@@ -207,14 +210,15 @@ impl CudaProgram {
         // the largest step.
         unsafe {
             device.upload(step, self.work.step)?;
-            if !is_decode {
-                return device.submit(&self.record(shape));
-            }
             let graph = match self.graphs.lock().entry(shape) {
-                Entry::Occupied(entry) => *entry.get(),
-                Entry::Vacant(entry) => *entry.insert(device.capture(&self.record(shape))?),
+                _ if !is_decode => None,
+                Entry::Occupied(entry) => Some(*entry.get()),
+                Entry::Vacant(entry) => device.capture(&self.record(shape))?.map(|graph| *entry.insert(graph)),
             };
-            device.replay(graph)
+            match graph {
+                Some(graph) => device.replay(graph),
+                None => device.submit(&self.record(shape)),
+            }
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-use half::{bf16, f16};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::device::Address;
 use super::kernels::{BLOCK, Format, GRAIN, TILE};
@@ -124,17 +125,21 @@ fn tile_bytes(format: Format, columns: usize) -> usize {
 }
 
 fn pack_stored(matrix: &Matrix, rows: &[Option<usize>], dtype: Dtype, columns: usize, out: &mut Vec<u8>) -> Result<()> {
-    let mut values = vec![0.0; columns];
+    let (mut values, mut halves) = (vec![0.0; columns], vec![0u16; columns]);
     for &row in rows {
         match row {
             Some(row) => matrix.read_rows(row..row + 1, &mut values)?,
             None => values.fill(0.0),
         }
         match dtype {
-            Dtype::Bf16 => out.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
-            Dtype::F16 => out.extend(values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())),
-            Dtype::F32 => out.extend_from_slice(bytemuck::cast_slice(&values)),
+            // The values were BF16, so nothing is cut off.
+            Dtype::Bf16 => {
+                halves.iter_mut().zip(&values).for_each(|(half, value)| *half = (value.to_bits() >> 16) as u16)
+            }
+            Dtype::F16 => cast_slice_mut::<_, f16>(&mut halves).convert_from_f32_slice(&values),
+            Dtype::F32 => (),
         }
+        out.extend_from_slice(if dtype == Dtype::F32 { cast_slice(&values) } else { cast_slice(&halves) });
     }
     Ok(())
 }

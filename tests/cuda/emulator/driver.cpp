@@ -13,6 +13,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "queue.h"
@@ -28,7 +29,7 @@ struct Stream {
 namespace {
 
 enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_IMAGE = 200, INVALID_CONTEXT = 201,
-              LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900 };
+              LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED };
 
 // Without a library, it is real machine code: it can be loaded but not run.
 struct Module {
@@ -48,6 +49,8 @@ struct Counters {
     long launches, replays, captures, bytes_downloaded, bytes_allocated;
     // If positive, the launch or product that brings it to zero fails.
     long failure_countdown;
+    // This many captures end as if another thread had waited for the whole device.
+    long captures_to_spoil;
 } counters;
 
 constexpr size_t PAGE = 4096;
@@ -200,7 +203,12 @@ Status cuStreamBeginCapture_v2(Stream* stream, int) {
 }
 
 Status cuStreamEndCapture(Stream* stream, Work** graph) {
-    return in_context([&] { return *graph = stream->capture, stream->capture = nullptr, SUCCESS; });
+    return in_context([&] {
+        *graph = std::exchange(stream->capture, nullptr);
+        if (counters.captures_to_spoil == 0) return SUCCESS;
+        delete std::exchange(*graph, nullptr);
+        return counters.captures_to_spoil--, CAPTURE_INVALIDATED;
+    });
 }
 
 Status cuGraphInstantiateWithFlags(Work** executable, Work* graph, unsigned long long) {

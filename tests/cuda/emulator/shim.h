@@ -25,6 +25,7 @@ DEVICE float shuffle_xor(float value, u32 mask) {
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE float fast_exp(float value) { return expf(value); }
 DEVICE int round_to_int(float value) { return value != value ? 0 : int(__builtin_rintf(value)); }
 DEVICE Words load_streaming(const void* address) { return *static_cast<const Words*>(address); }
 DEVICE u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }

@@ -154,21 +154,23 @@ impl Device for Driver {
         Ok(())
     }
 
-    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>> {
         let (_current, action) = (self.context.enter()?, "capturing a step");
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
-        // Relaxed, so that the host program's own use of CUDA, on any thread, is neither refused nor fatal to us.
+        // Relaxed, so that the host program's own calls of CUDA are not refused meanwhile.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the caller's promise. The capture is ended whatever happens in it, and its graph destroyed once.
         unsafe {
             check(action, sys::cuStreamBeginCapture_v2(self.stream, mode))?;
-            let recorded = self.submit(commands).and(check(action, sys::cuStreamEndCapture(self.stream, &mut graph)));
+            let (recorded, ended) = (self.submit(commands), sys::cuStreamEndCapture(self.stream, &mut graph));
+            if ended == sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED {
+                return Ok(None);
+            }
+            check(action, ended)?;
             let built =
                 recorded.and_then(|()| check(action, sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
-            if !graph.is_null() {
-                sys::cuGraphDestroy(graph);
-            }
-            built.map(|()| Graph(executable as usize))
+            sys::cuGraphDestroy(graph);
+            built.map(|()| Some(Graph(executable as usize)))
         }
     }
 

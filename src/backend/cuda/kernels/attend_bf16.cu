@@ -57,9 +57,9 @@ KERNEL(WARPS * WARP, 2)(const Arguments a) {
                 new_peak = fmaxf(new_peak, x[i]);
             }
             new_peak = lanes_max<4>(new_peak);
-            const float fade = expf(peak[r] - new_peak);
+            const float fade = fast_exp(peak[r] - new_peak);
             peak[r] = new_peak, weight[r] *= fade;
-            UNROLL for (u32 i = 0; i < 8; i++) x[i] = expf(x[i] - new_peak), weight[r] += x[i];
+            UNROLL for (u32 i = 0; i < 8; i++) x[i] = fast_exp(x[i] - new_peak), weight[r] += x[i];
             UNROLL for (u32 n = 0; n < SLICE / 8; n++) sums[n][2 * r] *= fade, sums[n][2 * r + 1] *= fade;
             weights[r] = Bf16::narrow(x);
         }

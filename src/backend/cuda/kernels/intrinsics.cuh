@@ -24,6 +24,7 @@ DEVICE void sync_warp() { __syncwarp(); }
 DEVICE float shuffle_xor(float value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+DEVICE float fast_exp(float value) { return __expf(value); }
 DEVICE int round_to_int(float value) { return __float2int_rn(value); }
 
 // From sm_90 on, a kernel may start while its predecessor runs. Until this returns it may read only weights, and
