@@ -9,7 +9,7 @@ pub enum Device {
     Auto,
     /// The tuned CPU kernels.
     Cpu,
-    /// An NVIDIA GPU.
+    /// An NVIDIA GPU of compute capability 8.0 or later. Compiled and emulated, but not yet run on a card.
     Cuda,
     /// Plain loops that read like the formulas, on stored weights: slow, for checking the others.
     Reference,

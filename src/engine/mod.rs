@@ -89,7 +89,8 @@ mod tests {
     #[test]
     fn any_number_of_threads_gives_the_same_bits() {
         let logits = |threads| {
-            let engine = Engine { backend: cpu::create(threads, None).unwrap().into(), device: Device::Cpu };
+            let backend: Box<dyn Backend> = cpu::create(threads, None).unwrap();
+            let engine = Engine { backend: backend.into(), device: Device::Cpu };
             let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/llama32");
             let model = engine.load(folder, ModelOptions { weights: Weights::Q4, ..Default::default() }).unwrap();
             let mut sequence = model.sequence(SequenceOptions::default()).unwrap();

@@ -6,6 +6,7 @@ mod common;
 mod emulated;
 mod operations;
 mod sequences;
+mod smollm;
 mod toolchain;
 
 use parking_lot::{RwLock, RwLockReadGuard};

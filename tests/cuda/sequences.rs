@@ -42,7 +42,7 @@ fn automatic_choice_stays_on_the_cpu() {
     assert!(cuda.description().starts_with("CUDA, "));
 }
 
-/// Sizes for each kind of product, with sequences of different lengths that change places between steps.
+/// Sizes for our own products and cuBLASLt's, with sequences of different lengths that change places between steps.
 #[test]
 #[ignore = "needs a card or the emulator"]
 fn batches_agree_with_the_reference() {

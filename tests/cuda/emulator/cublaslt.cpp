@@ -83,7 +83,8 @@ Status cublasLtMatmulDescCreate(Operation** operation, Compute compute, Type sca
 }
 
 Status cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value, size_t size) {
-    return attribute == TRANSPOSE_A && size == sizeof *value ? operation->transposes_a = *value, SUCCESS : INVALID_VALUE;
+    if (attribute != TRANSPOSE_A || size != sizeof *value) return INVALID_VALUE;
+    return operation->transposes_a = *value, SUCCESS;
 }
 
 Status cublasLtMatmul(int*, const Operation* operation, const float* alpha, const void* a, const Layout* a_layout,

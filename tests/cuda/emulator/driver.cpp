@@ -135,7 +135,10 @@ Status cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t size, Stream* str
 }
 
 Status cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t size, Stream* stream) {
-    return in_context([&] { return counters.bytes_downloaded += size, enqueue(stream, [=] { memcpy(to, from, size); }); });
+    return in_context([&] {
+        counters.bytes_downloaded += size;
+        return enqueue(stream, [=] { memcpy(to, from, size); });
+    });
 }
 
 Status cuStreamCreate(Stream** stream, unsigned) { return in_context([&] { return *stream = new Stream, SUCCESS; }); }
@@ -187,7 +190,8 @@ Status cuLaunchKernelEx(const LaunchConfig* config, Module* function, char** par
         if (c.attribute_count && (c.attributes[0] != 6 || !may_overlap)) return INVALID_VALUE;
         if (is_due_to_fail()) return LAUNCH_FAILED;
         const auto size = reinterpret_cast<size_t (*)()>(dlsym(function->library, "argument_bytes"));
-        const auto run = reinterpret_cast<void (*)(const unsigned*, unsigned, const void*)>(dlsym(function->library, "run"));
+        using Run = void (*)(const unsigned*, unsigned, const void*);
+        const auto run = reinterpret_cast<Run>(dlsym(function->library, "run"));
         enqueue(c.stream, [=, bytes = std::string(parameters[0], size())] { run(c.grid, c.block[0], bytes.data()); });
         c.stream->ends_with_kernel = true, counters.launches++;
         return SUCCESS;

@@ -17,7 +17,8 @@ template <u32 TOKENS> struct TensorSums {
     DEVICE void write(float (&out)[TOKENS][TILE]) const {
         UNROLL for (u32 group = 0; group < GROUPS; group++) {
             UNROLL for (u32 i = 0; i < 4; i++) {
-                if (token_of(group, i) < TOKENS) out[token_of(group, i)][lane_index() / 4 * 2 + i / 2] = totals[group][i];
+                const u32 token = token_of(group, i);
+                if (token < TOKENS) out[token][lane_index() / 4 * 2 + i / 2] = totals[group][i];
             }
         }
     }
@@ -43,7 +44,8 @@ template <u32 TOKENS> struct Sums<I8, TOKENS> : TensorSums<TOKENS> {
 
     template <class Format> DEVICE void add(const Format& w, Scales, const Inputs& in, u32 grain) {
         UNROLL for (u32 octet = 0; octet < 2; octet++) {
-            const Words rows = {{w.bytes(0, octet, 0), w.bytes(1, octet, 0), w.bytes(0, octet, 1), w.bytes(1, octet, 1)}};
+            Words rows;
+            UNROLL for (u32 i = 0; i < 4; i++) rows.at[i] = w.bytes(i % 2, octet, i / 2);
             UNROLL for (u32 group = 0; group < this->GROUPS; group++) {
                 if (8 * group >= in.tokens) continue;
                 const auto x = this->template operand<Pack<u32, 2>, I8>(in, group, grain, octet);
@@ -73,7 +75,9 @@ template <u32 TOKENS> struct Sums<F32, TOKENS> {
             UNROLL for (u32 token = 0; token < TOKENS; token++) {
                 if (token >= in.tokens) continue;
                 load_octet(in.at<F32>(token, octet_column(grain, octet, lane_index())), x);
-                UNROLL for (u32 i = 0; i < 8; i++) totals[token][0] += w[0][i] * x[i], totals[token][1] += w[1][i] * x[i];
+                UNROLL for (u32 i = 0; i < 8; i++) {
+                    totals[token][0] += w[0][i] * x[i], totals[token][1] += w[1][i] * x[i];
+                }
             }
         }
     }
