@@ -43,11 +43,11 @@ mod weights;
 
 pub use backend::{Progress, WeightBytes};
 pub use cache::{KvDtype, KvShape, PreAllocKvCache};
-pub use engine::{Engine, Model, Sampler, Sampling, Sequence};
+pub use engine::{Engine, FormatUse, Inspection, Model, Sampler, Sampling, Sequence};
 pub use error::{Error, ErrorKind, Result};
 pub use flow::{BuiltModel, FlowStage, ModelFlow};
 pub use memory::{Allocator, Host, Memory};
-pub use models::{Llama32Config, Llama32Flow, RopeConfig, RopeScaling};
+pub use models::{ExpertWeights, Llama32Config, Llama32Flow, MlaConfig, MlaWeights, RopeConfig, RopeScaling};
 pub use options::{Device, EngineOptions, InstructionSet, ModelOptions, Precision, SequenceOptions, Weights};
 pub use plan::Plan;
 pub use text::{Detokenizer, TextOptions, Tokenizer};

@@ -4,9 +4,10 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
 
-use crate::cache::KvDtype;
+use crate::cache::{KvDtype, StepState};
+use crate::error::error;
 use crate::memory::{Allocator, Memory};
-use crate::plan::Plan;
+use crate::plan::{Expert, Experts, Plan};
 use crate::{ModelOptions, Result};
 
 /// The most tokens in one step, unless a program takes more. Longer inputs are cut, which bounds the buffers.
@@ -21,6 +22,11 @@ pub(crate) trait Backend: Send + Sync {
     fn description(&self) -> String;
 
     fn allocator(&self) -> &dyn Allocator;
+
+    /// What [`Program::weight_bytes`] and [`Program::kv_dtype`] would give, without reading a weight.
+    fn measure(&self, _: &Plan, _: ModelOptions) -> Result<(WeightBytes, KvDtype)> {
+        Err(error!(Unsupported, "the device ({}) cannot measure a model without loading it", self.description()))
+    }
 
     /// Reads and packs the plan's weights.
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>>;
@@ -47,14 +53,18 @@ pub(crate) trait Program: Send + Sync {
 pub struct WeightBytes {
     /// All of them.
     pub total: usize,
-    /// Those that a decode step reads: all but an embedding table that is not also the head.
+    /// Those that a decode step reads: all but unchosen experts, and an embedding table that is not also the head.
     pub per_step: usize,
 }
 
 impl WeightBytes {
     /// Adds up `bytes`, which gives the size of a matrix by its index in the plan.
     pub(crate) fn of(plan: &Plan, bytes: impl Fn(usize) -> usize) -> Self {
-        let per_step = plan.linears().map(|linear| bytes(linear.matrix.0)).sum();
+        let heads = plan.latent_attentions().flat_map(|op| op.keys.iter().chain(&op.values));
+        let always: usize = plan.linears().map(|linear| &linear.matrix).chain(heads).map(|id| bytes(id.0)).sum();
+        let expert = |expert: &Expert| bytes(expert.gate_up.0) + bytes(expert.down.0);
+        let chosen = |op: &Experts| op.experts.iter().map(expert).sum::<usize>() / op.experts.len() * op.router.chosen;
+        let per_step = always + plan.mixtures().map(chosen).sum::<usize>();
         Self { total: (0..plan.matrices.len()).map(bytes).sum(), per_step }
     }
 }
@@ -66,6 +76,8 @@ pub(crate) struct Span<'a> {
     pub position: usize,
     /// The memory of the sequence's [`PreAllocKvCache`](crate::PreAllocKvCache).
     pub kv: &'a mut dyn Memory,
+    /// What else the sequence keeps, if its plan has any [`StateShape`](crate::cache::StateShape).
+    pub state: Option<StepState<'a>>,
     /// For how many of the last tokens the plan's output is wanted.
     pub outputs: usize,
     /// Receives those rows, one after the other.

@@ -1,6 +1,7 @@
 //! The handles that hosts hold: an engine, its models, and their sequences.
 
 mod generation_config;
+mod inspection;
 mod model;
 mod sampling;
 mod sequence;
@@ -10,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use generation_config::GenerationConfig;
+pub use inspection::{FormatUse, Inspection};
 pub use model::Model;
 pub use sampling::{Sampler, Sampling};
 pub use sequence::Sequence;

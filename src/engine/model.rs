@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Engine, GenerationConfig, Sampling, Sequence};
 use crate::backend::{Program, Progress, WeightBytes};
+use crate::cache::StateShape;
 use crate::error::error;
 use crate::{BuiltModel, KvShape, ModelOptions, Result, SequenceOptions, Tokenizer};
 
@@ -11,6 +12,7 @@ pub(super) struct Loaded {
     pub engine: Engine,
     pub program: Box<dyn Program>,
     pub kv: KvShape,
+    pub state: StateShape,
     vocab_size: usize,
     context_length: usize,
     tokenizer: Option<Tokenizer>,
@@ -32,7 +34,16 @@ impl Model {
     ) -> Result<Self> {
         let (program, engine) = (engine.backend.compile(&plan, options, progress)?, engine.clone());
         let vocab_size = plan.vocab_size();
-        Ok(Self(Arc::new(Loaded { engine, program, kv: plan.kv, vocab_size, context_length, tokenizer, generation })))
+        Ok(Self(Arc::new(Loaded {
+            engine,
+            program,
+            kv: plan.kv,
+            state: plan.state,
+            vocab_size,
+            context_length,
+            tokenizer,
+            generation,
+        })))
     }
 
     /// Starts an empty sequence.

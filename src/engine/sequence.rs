@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use super::Model;
 use crate::backend::{MAX_STEP_TOKENS, Span};
+use crate::cache::LayerState;
 use crate::error::{bail, ensure, error};
 use crate::memory::Memory;
 use crate::numbers::{all_finite, check_tokens};
@@ -17,6 +18,7 @@ const DEFAULT_MAX_TOKENS: usize = 8192;
 pub struct Sequence {
     model: Model,
     cache: PreAllocKvCache,
+    state: Option<LayerState>,
     logits: Box<dyn Memory>,
     /// A step writes here, and the two are swapped if it succeeds.
     next_logits: Box<dyn Memory>,
@@ -31,6 +33,7 @@ impl Sequence {
         Ok(Self {
             model: model.clone(),
             cache: PreAllocKvCache::new(model.0.kv, max_tokens, model.0.program.kv_dtype(), device)?,
+            state: LayerState::new(model.0.state, max_tokens, model.0.program.kv_dtype(), device)?,
             logits: device.allocate(4 * model.vocab_size())?,
             next_logits: device.allocate(4 * model.vocab_size())?,
         })
@@ -66,8 +69,16 @@ impl Sequence {
         self.check(tokens)?;
         for (position, piece) in steps(self.len(), tokens, self.model.0.program.max_step_tokens()) {
             let is_last = position + piece.len() == self.len() + tokens.len();
+            let state = self.state.as_mut().map(|state| state.step(position == self.cache.len()));
             let (kv, output) = (self.cache.memory_mut(), &mut *self.next_logits);
-            self.model.0.program.run(&mut [Span { tokens: piece, position, kv, outputs: is_last.into(), output }])?;
+            self.model.0.program.run(&mut [Span {
+                tokens: piece,
+                position,
+                kv,
+                state,
+                outputs: is_last.into(),
+                output,
+            }])?;
         }
         self.commit(tokens.len());
         Ok(())
@@ -80,12 +91,21 @@ impl Sequence {
         let mut rows = model.engine().allocator().allocate(4 * vocab_size * tokens.len().min(MAX_STEP_TOKENS))?;
         let (last, earlier) = (&tokens[tokens.len() - 1..], &tokens[..tokens.len() - 1]);
         for (position, piece) in steps(self.len(), earlier, MAX_STEP_TOKENS) {
+            let state = self.state.as_mut().map(|state| state.step(position == self.cache.len()));
             let (kv, outputs) = (self.cache.memory_mut(), piece.len());
-            model.0.program.run(&mut [Span { tokens: piece, position, kv, outputs, output: &mut *rows }])?;
+            model.0.program.run(&mut [Span { tokens: piece, position, kv, state, outputs, output: &mut *rows }])?;
             rows.floats(0..outputs * vocab_size)?.chunks_exact(vocab_size).for_each(&mut visit);
         }
-        let (position, kv) = (self.len() + earlier.len(), self.cache.memory_mut());
-        model.0.program.run(&mut [Span { tokens: last, position, kv, outputs: 1, output: &mut *self.next_logits }])?;
+        let state = self.state.as_mut().map(|state| state.step(earlier.is_empty()));
+        let (position, kv) = (self.cache.len() + earlier.len(), self.cache.memory_mut());
+        model.0.program.run(&mut [Span {
+            tokens: last,
+            position,
+            kv,
+            state,
+            outputs: 1,
+            output: &mut *self.next_logits,
+        }])?;
         visit(&self.next_logits.floats(0..vocab_size)?);
         self.commit(tokens.len());
         Ok(())
@@ -113,6 +133,7 @@ impl Sequence {
                 tokens,
                 position: sequence.len(),
                 kv: sequence.cache.memory_mut(),
+                state: sequence.state.as_mut().map(|state| state.step(true)),
                 outputs: 1,
                 output: &mut *sequence.next_logits,
             });
@@ -147,6 +168,7 @@ impl Sequence {
 
     fn commit(&mut self, tokens: usize) {
         self.cache.advance(tokens);
+        self.state.iter_mut().for_each(LayerState::commit);
         std::mem::swap(&mut self.logits, &mut self.next_logits);
     }
 }

@@ -1,10 +1,10 @@
 //! What stages use to add their operations to a plan.
 
 use crate::Result;
-use crate::cache::KvShape;
+use crate::cache::{KvShape, StateShape};
 use crate::error::{bail, ensure};
-use crate::plan::{Buffer, BufferId, Epilogue, Linear, Matrix, MatrixId, Norm, Op, Plan, Rotary, Vector};
-use crate::weights::{Tensor, WeightLoader};
+use crate::plan::{Buffer, BufferId, Epilogue, Linear, Matrix, MatrixId, Norm, Op, Plan, Rotary, Rounding, Vector};
+use crate::weights::{Tensor, WeightLoader, linear_weight};
 
 /// A matrix of the plan, with its bias.
 #[derive(Debug, Clone)]
@@ -17,6 +17,7 @@ pub(crate) struct PlanBuilder<'a> {
     weights: &'a mut dyn WeightLoader,
     plan: Plan,
     has_output: bool,
+    sums: Vec<BufferId>,
 }
 
 impl<'a> PlanBuilder<'a> {
@@ -29,10 +30,11 @@ impl<'a> PlanBuilder<'a> {
             matrices: Vec::new(),
             ops: Vec::new(),
             kv: KvShape::default(),
+            state: StateShape::default(),
             rotary: Rotary::default(),
             output: Self::HIDDEN,
         };
-        Self { weights, plan, has_output: false }
+        Self { weights, plan, has_output: false, sums: vec![Self::HIDDEN] }
     }
 
     /// Layers that ask for the same name and width share a buffer.
@@ -44,6 +46,16 @@ impl<'a> PlanBuilder<'a> {
         }))
     }
 
+    /// The residual sums so far: the hidden state, then each that [`Self::start_sum`] began.
+    pub fn sums(&self) -> &[BufferId] {
+        &self.sums
+    }
+
+    pub fn start_sum(&mut self) {
+        self.sums.push(BufferId(self.plan.buffers.len()));
+        self.plan.buffers.push(Buffer { name: "sum", width: self.width(Self::HIDDEN) });
+    }
+
     pub fn width(&self, buffer: BufferId) -> usize {
         self.plan.width(buffer)
     }
@@ -53,23 +65,55 @@ impl<'a> PlanBuilder<'a> {
     }
 
     pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let tensor = self.weights.tensor(name)?;
-        let found = tensor.shape();
-        ensure!(found == shape, InvalidModel, "tensor {name} has shape {found:?}, but config.json implies {shape:?}");
-        Ok(tensor)
+        self.floats(name)?.with_shape(shape)
+    }
+
+    /// An unquantised tensor of any shape.
+    pub fn floats(&mut self, name: &str) -> Result<Tensor> {
+        self.weights.tensor(name)?.of_floats()
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
+        Ok(self.tensor(name, shape)?.to_f32()?.into())
+    }
+
+    /// The matrix of the linear layer `{stem}{ending}`, in any format.
+    pub fn weight(&mut self, stem: &str, ending: &str, shape: [usize; 2]) -> Result<Tensor> {
+        linear_weight(self.weights, &format!("{stem}{ending}"), shape)
+    }
+
+    pub fn weights(&mut self) -> &mut dyn WeightLoader {
+        self.weights
     }
 
     pub fn norm(&mut self, module: &str, width: usize, epsilon: f32) -> Result<Norm> {
-        Ok(Norm { gain: self.tensor(&format!("{module}.weight"), &[width])?.to_f32()?.into(), epsilon })
+        Ok(Norm { gain: self.vector(&format!("{module}.weight"), &[width])?, epsilon })
     }
 
     /// Asking twice for the same tensors gives the same matrix, which is how weights are tied.
     pub fn matrix(&mut self, parts: Vec<Tensor>) -> MatrixId {
         let same = |matrix: &Matrix| matrix.parts.iter().map(Tensor::name).eq(parts.iter().map(Tensor::name));
-        MatrixId(self.plan.matrices.iter().position(same).unwrap_or_else(|| {
-            self.plan.matrices.push(Matrix { parts });
-            self.plan.matrices.len() - 1
-        }))
+        self.plan.matrices.iter().position(same).map_or_else(|| self.new_matrix(parts, Rounding::Any), MatrixId)
+    }
+
+    pub fn new_matrix(&mut self, parts: Vec<Tensor>, rounding: Rounding) -> MatrixId {
+        self.plan.matrices.push(Matrix { parts, rounding });
+        MatrixId(self.plan.matrices.len() - 1)
+    }
+
+    /// Stores `parts · norm(input)` in the buffer called `name`.
+    pub fn project(
+        &mut self,
+        input: BufferId,
+        norm: Option<&Norm>,
+        parts: Vec<Tensor>,
+        rounding: Rounding,
+        name: &'static str,
+    ) -> BufferId {
+        let matrix = self.new_matrix(parts, rounding);
+        let output = self.buffer(name, self.plan.matrices[matrix.0].rows());
+        self.linear(input, norm.cloned(), Projection { matrix, bias: None }, Epilogue::Store, output);
+        output
     }
 
     /// Stacks the linear layers `{prefix}.{name}`, each given with its number of outputs.
@@ -82,7 +126,7 @@ impl<'a> PlanBuilder<'a> {
     ) -> Result<Projection> {
         let (mut parts, mut bias) = (Vec::new(), Vec::new());
         for &(name, outputs) in layers {
-            parts.push(self.tensor(&format!("{prefix}.{name}.weight"), &[outputs, inputs])?);
+            parts.push(self.weight(prefix, &format!(".{name}"), [outputs, inputs])?);
             if biased {
                 bias.extend(self.tensor(&format!("{prefix}.{name}.bias"), &[outputs])?.to_f32()?);
             }
@@ -109,6 +153,15 @@ impl<'a> PlanBuilder<'a> {
         self.plan.kv = KvShape { layers: layer + 1, kv_heads, head_dim };
         self.plan.rotary = rotary.clone();
         Ok(layer)
+    }
+
+    /// Where layers make room for what they keep, other than keys and values.
+    pub fn state(&mut self) -> &mut StateShape {
+        &mut self.plan.state
+    }
+
+    pub fn set_rotary(&mut self, rotary: &Rotary) {
+        self.plan.rotary = rotary.clone();
     }
 
     pub fn push(&mut self, op: Op) {

@@ -47,6 +47,8 @@ pub struct ModelFlow {
     pub stages: Vec<FlowStage>,
     pub(crate) hidden_size: usize,
     pub(crate) context_length: usize,
+    /// Prefixes of the tensors that a checkpoint may hold for other purposes.
+    pub(crate) unused: Vec<String>,
 }
 
 impl ModelFlow {

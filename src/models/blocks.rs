@@ -28,11 +28,12 @@ impl Vocabulary {
         Ok(())
     }
 
-    pub fn logits(&self, b: &mut PlanBuilder, norm: Norm) -> Result<()> {
+    pub fn logits(&self, b: &mut PlanBuilder, input: BufferId, norm: Norm) -> Result<()> {
         let name = if self.head_is_embedding(b)? { self.embedding } else { self.head };
-        let head = Projection { matrix: self.table(b, name)?, bias: None };
+        let weight = b.weight(name.trim_end_matches(".weight"), "", [self.size, b.width(HIDDEN)])?;
+        let head = Projection { matrix: b.matrix(vec![weight]), bias: None };
         let logits = b.buffer("logits", self.size);
-        b.linear(HIDDEN, Some(norm), head, Epilogue::Store, logits);
+        b.linear(input, Some(norm), head, Epilogue::Store, logits);
         b.set_output(logits);
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Bounds on what a config may claim, far above any real model, so that no size is believed before it is checked.
 
+use serde_json::Value;
+
 use crate::Result;
 use crate::error::ensure;
 
@@ -14,6 +16,15 @@ pub(super) const MAX_CONTEXT: usize = i32::MAX as usize;
 pub(super) fn check_sizes(sizes: &[(&str, usize, usize)]) -> Result<()> {
     for &(key, value, limit) in sizes {
         ensure!((1..=limit).contains(&value), InvalidModel, "{key} is {value}; it must be from 1 to {limit}");
+    }
+    Ok(())
+}
+
+/// Checks that each `(key, value)` of `config` is absent, null or the only value that is implemented.
+pub(super) fn check_settings(config: &Value, only: &[(&str, Value)]) -> Result<()> {
+    for (key, value) in only {
+        let given = &config[key];
+        ensure!(given.is_null() || given == value, Unsupported, "{key} {given} is not supported; only {value} is");
     }
     Ok(())
 }

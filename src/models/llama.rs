@@ -9,7 +9,7 @@ use super::RopeConfig;
 use super::blocks::{GroupedAttention, Mlp, Vocabulary};
 use super::limits::{MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, check_positive, check_sizes};
 use crate::error::ensure;
-use crate::flow::{BuiltModel, FlowStage, ModelFlow};
+use crate::flow::{BuiltModel, FlowStage, ModelFlow, PlanBuilder};
 use crate::weights::WeightLoader;
 use crate::{Result, files};
 
@@ -49,7 +49,6 @@ struct Saved {
     tie_word_embeddings: Option<bool>,
     hidden_act: Option<String>,
     is_causal: Option<bool>,
-    quantization_config: Option<Value>,
 }
 
 impl Llama32Config {
@@ -64,7 +63,6 @@ impl Llama32Config {
         let activation = saved.hidden_act.as_deref().unwrap_or("silu");
         ensure!(matches!(activation, "silu" | "swish"), Unsupported, "hidden_act \"{activation}\" is not supported");
         ensure!(saved.is_causal != Some(false), Unsupported, "is_causal false is not supported");
-        ensure!(saved.quantization_config.is_none(), Unsupported, "quantization_config is not supported");
         let max_position_embeddings = saved.max_position_embeddings.unwrap_or(2048);
         Ok(Self {
             vocab_size: saved.vocab_size,
@@ -154,9 +152,9 @@ impl Llama32Flow {
         }));
         stages.push(FlowStage::new("head", move |b| {
             let norm = b.norm("model.norm", d, epsilon)?;
-            vocabulary.logits(b, norm)
+            vocabulary.logits(b, PlanBuilder::HIDDEN, norm)
         }));
         let context_length = c.rope.context_length(c.max_position_embeddings);
-        Ok(ModelFlow { stages, hidden_size: d, context_length })
+        Ok(ModelFlow { stages, hidden_size: d, context_length, unused: Vec::new() })
     }
 }

@@ -1,18 +1,23 @@
 //! Model families, each a short flow over shared blocks.
 
 mod blocks;
+mod decoder;
+mod deepseek;
+mod glm;
+mod kimi;
 mod limits;
 mod llama;
 mod rope;
 
 use std::path::Path;
 
+pub use decoder::{ExpertWeights, MlaConfig, MlaWeights};
 pub use llama::{Llama32Config, Llama32Flow};
 pub use rope::{RopeConfig, RopeScaling};
 use serde_json::Value;
 
 use crate::error::{bail, ensure};
-use crate::flow::BuiltModel;
+use crate::flow::{BuiltModel, ModelFlow};
 use crate::weights::Checkpoint;
 use crate::{Error, Result, files};
 
@@ -25,16 +30,42 @@ fn read_config<T>(folder: &Path, parse: impl FnOnce(&Value) -> Result<T>) -> Res
     parse(&files::read_json(&path)?).map_err(|error| error.context(path.display()))
 }
 
+/// Tensors that change no result here: rotary frequencies, which old exports saved and transformers also recomputes,
+/// and the scales of activations and caches that other engines quantise.
+const UNUSED_ENDINGS: [&str; 5] =
+    [".rotary_emb.inv_freq", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale"];
+
+impl ModelFlow {
+    /// The stock flow of whichever family a parsed `config.json` describes.
+    pub fn from_json(config: &Value) -> Result<Self> {
+        let text = config.get("text_config").filter(|text| !text.is_null()).unwrap_or(config);
+        match config["model_type"].as_str() {
+            Some("llama") => Llama32Flow::new(&Llama32Config::from_json(config)?).assemble(),
+            Some("kimi_k3" | "kimi_linear") => kimi::flow(text),
+            Some("glm5_next" | "glm5_next_text") => glm::flow(text),
+            Some("deepseek_v3" | "kimi_k2") => deepseek::flow(config),
+            Some(other) => bail!(
+                Unsupported,
+                "model_type \"{other}\" is not supported; Tenon runs llama, kimi_k3, kimi_linear, glm5_next, \
+                 deepseek_v3 and kimi_k2"
+            ),
+            None => bail!(InvalidModel, "model_type is missing"),
+        }
+    }
+}
+
+/// The `model_type` of a folder.
+pub(crate) fn family(folder: &Path) -> Result<String> {
+    read_config(folder, |config| files::settings(&config["model_type"]))
+}
+
 /// Builds the model in a Hugging Face folder with its family's stock flow.
 pub(crate) fn build(folder: &Path) -> Result<BuiltModel> {
-    let flow = read_config(folder, |config| match config["model_type"].as_str() {
-        Some("llama") => Ok(Llama32Flow::new(&Llama32Config::from_json(config)?).assemble()?),
-        Some(other) => bail!(Unsupported, "model_type \"{other}\" is not supported; Tenon runs \"llama\""),
-        None => bail!(InvalidModel, "model_type is missing"),
-    })?;
+    let flow = read_config(folder, ModelFlow::from_json)?;
     let mut checkpoint = Checkpoint::open(folder)?;
     let built = flow.build(&mut checkpoint)?;
-    // Old exports saved the rotary frequencies, which transformers also recomputes.
-    checkpoint.expect_all_taken(|name| name.ends_with(".rotary_emb.inv_freq"))?;
+    checkpoint.expect_all_taken(|name| {
+        UNUSED_ENDINGS.iter().any(|end| name.ends_with(end)) || flow.unused.iter().any(|start| name.starts_with(start))
+    })?;
     Ok(built)
 }

@@ -56,6 +56,20 @@ struct Table {
     truncate: Option<bool>,
 }
 
+impl Table {
+    fn from_json(config: &Value) -> Result<Self> {
+        let is_set = |key: &&str| !config[key].is_null() && config[key].as_object().is_none_or(|t| !t.is_empty());
+        Ok(match ["rope_scaling", "rope_parameters"].into_iter().find(is_set) {
+            Some(key) => {
+                let nested = config[key].as_object().is_some_and(|table| table.values().any(Value::is_object));
+                ensure!(!nested, Unsupported, "{key} differs by layer type, which is not supported");
+                files::settings(&config[key]).map_err(|error| error.context(key))?
+            }
+            None => Self::default(),
+        })
+    }
+}
+
 /// YaRN's correction of the attention's temperature.
 fn yarn_mscale(factor: f64, weight: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 }
@@ -65,15 +79,7 @@ impl RopeConfig {
     /// Where a key stands twice, the one that transformers reads wins.
     pub(super) fn from_json(config: &Value, max_positions: usize) -> Result<Self> {
         let outer: Outer = files::settings(config)?;
-        let is_set = |key: &&str| !config[key].is_null() && config[key].as_object().is_none_or(|t| !t.is_empty());
-        let table: Table = match ["rope_scaling", "rope_parameters"].into_iter().find(is_set) {
-            Some(key) => {
-                let nested = config[key].as_object().is_some_and(|table| table.values().any(Value::is_object));
-                ensure!(!nested, Unsupported, "{key} differs by layer type, which is not supported");
-                files::settings(&config[key]).map_err(|error| error.context(key))?
-            }
-            None => Table::default(),
-        };
+        let table = Table::from_json(config)?;
         let partial = table.partial_rotary_factor.or(outer.partial_rotary_factor).unwrap_or(1.0);
         ensure!(partial == 1.0, Unsupported, "partial_rotary_factor {partial} is not supported");
 
@@ -109,6 +115,17 @@ impl RopeConfig {
             _ => bail!(Unsupported, "rope_type \"{kind}\" is not supported; default, linear, llama3 and yarn are"),
         };
         Ok(Self { theta: table.rope_theta.or(outer.rope_theta).unwrap_or(10_000.0), scaling })
+    }
+
+    /// DeepSeek's factor on attention scores, which goes with any scaling that has an `mscale_all_dim`.
+    pub(super) fn score_factor(&self, config: &Value) -> Result<f64> {
+        let weight = Table::from_json(config)?.mscale_all_dim.unwrap_or(0.0);
+        Ok(match self.scaling {
+            RopeScaling::Default => 1.0,
+            RopeScaling::Linear { factor } | RopeScaling::Llama3 { factor, .. } | RopeScaling::Yarn { factor, .. } => {
+                yarn_mscale(factor, weight).powi(2)
+            }
+        })
     }
 
     /// Configs with linear or YaRN scaling often keep `max_position_embeddings` at its unscaled value.

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::{BufferId, Epilogue, Op, Plan};
+use super::{BufferId, Epilogue, Op, Plan, Residual};
 
 impl Plan {
     fn describe(&self, op: &Op) -> String {
@@ -18,6 +18,8 @@ impl Plan {
                     Epilogue::Store => format!("{} = {product}", name(linear.output)),
                     Epilogue::Add => format!("{} += {product}", name(linear.output)),
                     Epilogue::SwiGlu => format!("{} = swiglu({product})", name(linear.output)),
+                    Epilogue::ClampedSwiGlu { .. } => format!("{} = clamped swiglu({product})", name(linear.output)),
+                    Epilogue::Situ { .. } => format!("{} = situ({product})", name(linear.output)),
                 }
             }
             Op::Attention(attention) => format!(
@@ -29,6 +31,30 @@ impl Plan {
                 self.kv.head_dim,
                 attention.cache_layer
             ),
+            Op::LatentAttention(op) => {
+                let (output, queries, latent) = (name(op.output), name(op.queries), name(op.latent));
+                format!("{output} = latent attention({queries}, {latent}, {} heads)", op.keys.len())
+            }
+            Op::Indexer(op) => {
+                let (pools, most) = (name(op.selection.pools), op.selection.most_pools);
+                format!("{pools} = best {most}({}, {}, {})", name(op.queries), name(op.key_gate), name(op.weights))
+            }
+            Op::DeltaAttention(op) => {
+                format!("{} = delta attention({}, {} heads)", name(op.output), name(op.qkv), op.rates.len())
+            }
+            Op::Experts(op) => {
+                let (sign, chosen) = (if op.epilogue == Epilogue::Add { "+=" } else { "=" }, op.router.chosen);
+                format!("{} {sign} experts({}, {chosen} of {})", name(op.output), name(op.input), op.experts.len())
+            }
+            Op::Residual(op) => match *op {
+                Residual::Blend { ref sources, output, .. } => {
+                    format!("{} = blend({} sums)", name(output), sources.len())
+                }
+                Residual::Spread { input, streams } => format!("{} = copies({})", name(streams), name(input)),
+                Residual::Read { streams, output, .. } => format!("{} = read({})", name(output), name(streams)),
+                Residual::Write { input, streams, .. } => format!("{0} = write({0}, {1})", name(streams), name(input)),
+                Residual::Mean { streams, output } => format!("{} = mean({})", name(output), name(streams)),
+            },
             Op::KeepOutputRows => "keep the output rows".into(),
         }
     }

@@ -4,15 +4,21 @@
 //! one plan serves prefill, decode and mixed batches. A plan knows no model family and no device.
 
 mod display;
+mod experts;
 mod matrix;
+mod mixers;
+mod residual;
 mod rotary;
 
 use std::sync::Arc;
 
-pub(crate) use matrix::Matrix;
+pub(crate) use experts::{Choice, Expert, Experts, MAX_CHOSEN, Router};
+pub(crate) use matrix::{Matrix, Rounding};
+pub(crate) use mixers::{DeltaAttention, Indexer, LatentAttention, Pairing, Selection};
+pub(crate) use residual::{HyperConnection, MAX_STREAMS, Residual};
 pub(crate) use rotary::Rotary;
 
-use crate::cache::KvShape;
+use crate::cache::{KvShape, StateShape};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BufferId(pub usize);
@@ -53,6 +59,17 @@ pub(crate) enum Epilogue {
     Add,
     /// `output = silu(first half of y) ⊙ second half of y`
     SwiGlu,
+    /// The same, with the first half held below `limit`, and the second within it either way.
+    ClampedSwiGlu { limit: f32 },
+    /// For halves `g` and `u`: `cap(g) ⊙ sigmoid(g) ⊙ cap(u)`, where `cap(x) = c * tanh(x / c)`.
+    Situ { gate_cap: f32, up_cap: Option<f32> },
+}
+
+impl Epilogue {
+    /// Whether it joins the two halves of `y`.
+    pub fn is_gated(self) -> bool {
+        !matches!(self, Self::Store | Self::Add)
+    }
 }
 
 /// `epilogue(matrix · norm(input) + bias)`
@@ -87,6 +104,11 @@ pub(crate) enum Op {
     },
     Linear(Linear),
     Attention(Attention),
+    LatentAttention(LatentAttention),
+    Indexer(Indexer),
+    DeltaAttention(DeltaAttention),
+    Experts(Experts),
+    Residual(Residual),
     /// Drops from every buffer the rows whose output nobody asked for. It follows the last operation in which
     /// tokens meet.
     KeepOutputRows,
@@ -95,7 +117,7 @@ pub(crate) enum Op {
 impl Op {
     /// Whether a token's row depends on other tokens' rows.
     pub(crate) fn mixes_tokens(&self) -> bool {
-        matches!(self, Self::Attention(_))
+        matches!(self, Self::Attention(_) | Self::LatentAttention(_) | Self::Indexer(_) | Self::DeltaAttention(_))
     }
 }
 
@@ -106,6 +128,7 @@ pub struct Plan {
     pub(crate) matrices: Vec<Matrix>,
     pub(crate) ops: Vec<Op>,
     pub(crate) kv: KvShape,
+    pub(crate) state: StateShape,
     pub(crate) rotary: Rotary,
     pub(crate) output: BufferId,
 }
@@ -122,6 +145,14 @@ impl Plan {
             _ => None,
         });
         tables.min().unwrap_or(0)
+    }
+
+    pub(crate) fn mixtures(&self) -> impl Iterator<Item = &Experts> + Clone {
+        self.ops.iter().filter_map(|op| if let Op::Experts(experts) = op { Some(experts) } else { None })
+    }
+
+    pub(crate) fn latent_attentions(&self) -> impl Iterator<Item = &LatentAttention> + Clone {
+        self.ops.iter().filter_map(|op| if let Op::LatentAttention(attention) = op { Some(attention) } else { None })
     }
 
     pub(crate) fn linears(&self) -> impl Iterator<Item = &Linear> {

@@ -34,13 +34,15 @@ struct Entry {
 pub struct Checkpoint {
     folder: PathBuf,
     entries: HashMap<String, Entry>,
+    fp8_block: [usize; 2],
 }
 
 impl Checkpoint {
     /// Reads and checks the headers, and none of the weights.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let mut checkpoint = Self { folder: folder.into(), entries: HashMap::new() };
+        let mut checkpoint =
+            Self { folder: folder.into(), entries: HashMap::new(), fp8_block: super::scheme::fp8_block(folder)? };
         let (single, index) = (folder.join(SINGLE_FILE), folder.join(INDEX_FILE));
         if files::is_listed(&single) {
             checkpoint.add_shard(&single, |_| true)?;
@@ -110,6 +112,10 @@ impl WeightLoader for Checkpoint {
         self.entries.contains_key(name)
     }
 
+    fn fp8_block(&self) -> [usize; 2] {
+        self.fp8_block
+    }
+
     fn tensor(&mut self, name: &str) -> Result<Tensor> {
         let Some(entry) = self.entries.get_mut(name) else {
             bail!(InvalidModel, "{} has no tensor {name}", self.folder.display());
@@ -118,7 +124,10 @@ impl WeightLoader for Checkpoint {
             safetensors::Dtype::BF16 => Dtype::Bf16,
             safetensors::Dtype::F16 => Dtype::F16,
             safetensors::Dtype::F32 => Dtype::F32,
-            other => bail!(Unsupported, "tensor {name} is {other}; BF16, F16 and F32 are supported"),
+            safetensors::Dtype::U8 => Dtype::U8,
+            safetensors::Dtype::F8_E4M3 => Dtype::E4M3,
+            safetensors::Dtype::F8_E8M0 => Dtype::E8M0,
+            other => bail!(Unsupported, "tensor {name} is {other}; BF16, F16, F32, FP8, NVFP4 and MXFP4 are supported"),
         };
         entry.taken = true;
         Ok(Tensor {

@@ -1,9 +1,12 @@
 //! Checkpoints, and the tensors that flows take from them.
 
 mod checkpoint;
+mod coded;
+mod scheme;
 mod tensor;
 
 pub use checkpoint::Checkpoint;
+pub(crate) use coded::{CodedRow, linear_weight};
 pub use tensor::{Dtype, Tensor};
 
 use std::collections::HashMap;
@@ -18,6 +21,11 @@ pub trait WeightLoader {
 
     /// The tensor of this name. Its values are read later, when a back end packs it.
     fn tensor(&mut self, name: &str) -> Result<Tensor>;
+
+    /// The rows and columns that share a scale in block-FP8 matrices. The columns must be a multiple of 128.
+    fn fp8_block(&self) -> [usize; 2] {
+        scheme::USUAL_FP8_BLOCK
+    }
 }
 
 impl WeightLoader for HashMap<String, Tensor> {

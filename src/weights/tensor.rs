@@ -2,13 +2,15 @@
 
 use std::fmt;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 
-use crate::error::ensure;
+use super::coded::{Coded, CodedRow, e4m3, e8m0};
+use crate::error::{bail, ensure};
 use crate::numbers::all_finite;
 use crate::{Error, Result};
 
@@ -22,6 +24,18 @@ pub enum Dtype {
     F16,
     /// IEEE single precision.
     F32,
+    /// Bytes: two 4-bit codes each, or the scales of an MXFP4 matrix.
+    U8,
+    /// 8-bit floats: the codes of an FP8 matrix, or the scales of an NVFP4 matrix.
+    E4M3,
+    /// 8-bit powers of two.
+    E8M0,
+    /// A whole matrix, made of several tensors: 4-bit floats, an 8-bit float for every 16, and a global scale.
+    Nvfp4,
+    /// A whole matrix: 4-bit floats, and a power of two for every 32.
+    Mxfp4,
+    /// A whole matrix: 8-bit floats, and a scale for the tensor, each row or each block.
+    Fp8,
 }
 
 impl Dtype {
@@ -29,7 +43,13 @@ impl Dtype {
         match self {
             Self::Bf16 | Self::F16 => 2,
             Self::F32 => 4,
+            _ => 1,
         }
+    }
+
+    /// Whether it is a matrix of codes and scales.
+    pub(crate) fn is_coded(self) -> bool {
+        matches!(self, Self::Nvfp4 | Self::Mxfp4 | Self::Fp8)
     }
 }
 
@@ -38,6 +58,9 @@ impl Dtype {
 pub(super) enum Source {
     File(File, PathBuf),
     Bytes(Vec<u8>),
+    /// A tensor's offset into this counts rows.
+    Coded(Coded),
+    Transposed(Tensor),
 }
 
 /// A handle to a tensor's values. Clones are cheap.
@@ -53,6 +76,7 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor over little-endian, row-major bytes in memory.
     pub fn from_bytes(name: &str, dtype: Dtype, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {
+        ensure!(!dtype.is_coded(), InvalidArgument, "{name}: give {dtype:?} as its codes and scales, a tensor each");
         let needed = shape.iter().try_fold(dtype.bytes(), |size, &extent| size.checked_mul(extent));
         let given = bytes.len();
         ensure!(needed == Some(given), InvalidArgument, "{name}: {given} bytes are not {shape:?} of {dtype:?}");
@@ -74,6 +98,54 @@ impl Tensor {
         &self.shape
     }
 
+    /// The factor on all values of an NVFP4 matrix, whichever way the checkpoint spells it.
+    pub fn global_scale(&self) -> Option<f32> {
+        match &*self.source {
+            Source::Coded(coded) if self.dtype == Dtype::Nvfp4 => Some(coded.global),
+            _ => None,
+        }
+    }
+
+    /// Fails unless it has this shape.
+    pub(crate) fn with_shape(self, shape: &[usize]) -> Result<Self> {
+        let (name, found) = (&self.name, &self.shape);
+        ensure!(found == shape, InvalidModel, "tensor {name} has shape {found:?}, but config.json implies {shape:?}");
+        Ok(self)
+    }
+
+    /// Fails unless its numbers mean something without a scale.
+    pub(crate) fn of_floats(self) -> Result<Self> {
+        let Self { name, dtype, .. } = &self;
+        let is_float = matches!(dtype, Dtype::Bf16 | Dtype::F16 | Dtype::F32);
+        ensure!(is_float, Unsupported, "tensor {name} is {dtype:?}; it must be BF16, F16 or F32");
+        Ok(self)
+    }
+
+    /// Some rows of a stored matrix.
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Self {
+        let row_size = if self.dtype.is_coded() { 1 } else { self.shape[1] * self.dtype.bytes() };
+        let offset = self.offset + (rows.start * row_size) as u64;
+        Self { shape: vec![rows.len(), self.shape[1]], offset, ..self.clone() }
+    }
+
+    /// For small matrices. Scales run along rows, so a quantised one becomes its values.
+    pub(crate) fn transposed(self) -> Self {
+        let dtype = if self.dtype.is_coded() { Dtype::F32 } else { self.dtype };
+        let (name, shape) = (self.name.clone(), vec![self.shape[1], self.shape[0]]);
+        Self { name, dtype, shape, source: Arc::new(Source::Transposed(self)), offset: 0 }
+    }
+
+    /// The type that its values have in the checkpoint.
+    pub(crate) fn stored_dtype(&self) -> Dtype {
+        if let Source::Transposed(original) = &*self.source { original.dtype } else { self.dtype }
+    }
+
+    /// Rows of a quantised matrix, as they are stored.
+    pub(crate) fn coded_rows(&self, rows: Range<usize>) -> Result<Vec<CodedRow>> {
+        let Source::Coded(coded) = &*self.source else { bail!(Internal, "tensor {} has no codes", self.name) };
+        coded.rows(self.offset as usize + rows.start..self.offset as usize + rows.end)
+    }
+
     /// All its values.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.shape.iter().product()];
@@ -82,10 +154,27 @@ impl Tensor {
     }
 
     /// Fills `out` with the values from flat index `first` on. NaN and infinity are errors: quantising would hide them.
+    /// A quantised matrix is read in whole rows.
     pub(crate) fn read(&self, first: usize, out: &mut [f32]) -> Result<()> {
         let at = first * self.dtype.bytes();
-        if self.dtype == Dtype::F32 {
+        if let Source::Coded(coded) = &*self.source {
+            let row = self.offset as usize + first / self.shape[1];
+            coded.decode(row..row + out.len() / self.shape[1], out)?;
+        } else if let Source::Transposed(original) = &*self.source {
+            let (values, [rows, columns]) = (original.to_f32()?, [self.shape[0], self.shape[1]]);
+            out.iter_mut().zip(first..).for_each(|(out, at)| *out = values[at % columns * rows + at / columns]);
+        } else if self.dtype == Dtype::F32 {
             self.read_bytes(at, bytemuck::cast_slice_mut(out))?;
+        } else if self.dtype.bytes() == 1 {
+            let mut bytes = vec![0; out.len()];
+            self.read_bytes(at, &mut bytes)?;
+            out.iter_mut().zip(bytes).for_each(|(value, byte)| {
+                *value = match self.dtype {
+                    Dtype::E4M3 => e4m3(byte),
+                    Dtype::E8M0 => e8m0(byte),
+                    _ => byte.into(),
+                }
+            });
         } else {
             let mut halves = vec![0u16; out.len()];
             self.read_bytes(at, bytemuck::cast_slice_mut(&mut halves))?;
@@ -118,14 +207,17 @@ impl Tensor {
         Ok(true)
     }
 
-    fn read_bytes(&self, at: usize, out: &mut [u8]) -> Result<()> {
+    pub(super) fn read_bytes(&self, at: usize, out: &mut [u8]) -> Result<()> {
         match &*self.source {
             Source::File(file, path) => file
                 .read_exact_at(out, self.offset + at as u64)
                 .map_err(|cause| Error::io(path, cause).context(format_args!("reading tensor {}", self.name))),
             Source::Bytes(bytes) => {
-                out.copy_from_slice(&bytes[at..][..out.len()]);
+                out.copy_from_slice(&bytes[self.offset as usize + at..][..out.len()]);
                 Ok(())
+            }
+            Source::Coded(_) | Source::Transposed(_) => {
+                bail!(Unsupported, "tensor {} is not stored as such", self.name)
             }
         }
     }

@@ -17,6 +17,8 @@ use tenon::{
 };
 
 pub const CHECKPOINTS: [&str; 5] = ["llama32", "llama2-f16", "linear-biases-f32", "yarn", "yarn-tuned"];
+pub const EXPERT_CHECKPOINTS: [&str; 6] =
+    ["kimi-k3", "kimi-k3-nvfp4", "kimi-linear", "glm5-next-nvfp4", "glm5-next-ct", "deepseek-v3"];
 pub const EXACT: ModelOptions = ModelOptions { weights: Weights::Stored, precision: Precision::Exact };
 
 pub fn all_options() -> impl Iterator<Item = ModelOptions> {

@@ -6,6 +6,7 @@ use std::any::TypeId;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::coded::PackCodes;
 use super::formats::Format;
 use super::product::{BLOCK, Product};
 use super::rotation::rotate;
@@ -18,7 +19,7 @@ use super::tile::{Ahead, Cursor, GROUP_PANELS, GROUP_ROWS, Operands, Panels, Rec
 pub(super) const WIDE_BYTES: usize = 4 * BLOCK * GROUP_ROWS;
 
 /// How far ahead of itself each stream is fetched for one token. Further, and requests are dropped.
-const FETCH_DISTANCE: usize = 1536;
+pub(super) const FETCH_DISTANCE: usize = 1536;
 
 const SCALE_BYTES: usize = size_of::<HalfVector>();
 
@@ -44,6 +45,11 @@ pub(super) trait MatrixKernel: Send + Sync {
     fn panel_bytes(&self, columns: usize) -> usize;
 
     fn record_bytes(&self) -> usize;
+
+    /// What takes the place of [`Self::pack`] for a matrix that the checkpoint has quantised.
+    fn code_packer(&self) -> Option<PackCodes> {
+        None
+    }
 
     /// Packs 16 rows of `columns`, which it uses as scratch.
     fn pack(&self, rows: &mut [f32], columns: usize, panel: &mut [u8]);
@@ -223,7 +229,7 @@ impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
     }
 }
 
-fn encode_input<S: Simd, P: Product, const ROTATED: bool>(
+pub(super) fn encode_input<S: Simd, P: Product, const ROTATED: bool>(
     s: S,
     values: &[f32],
     scale: f32,

@@ -1,12 +1,15 @@
 //! The linear operation: normalise and encode the inputs, multiply, and finish each group while it is in cache.
 
+use std::ops::Range;
+
+use super::gates::gated;
 use super::kernel::{Inputs, WIDE_BYTES};
 use super::matrix::{Matrices, Packed};
 use super::pool::Pool;
 use super::product::BLOCK;
 use super::rows::{Rows, SharedRows};
 use super::shared::{Shared, carve};
-use super::simd::math::{silu, sum_of_squares};
+use super::simd::math::sum_of_squares;
 use super::simd::{LANES, Simd};
 use super::tile::GROUP_ROWS;
 use crate::Result;
@@ -22,7 +25,7 @@ const MIN_SHARE_TOKENS: usize = 48;
 pub(super) struct PackedLinear {
     pub input: BufferId,
     pub output: BufferId,
-    matrix: MatrixId,
+    pub matrix: MatrixId,
     norm_epsilon: Option<f32>,
     /// The norm's gain and the matrix's factors, in one.
     factors: Vec<f32>,
@@ -62,24 +65,40 @@ impl PackedLinear {
         tokens: usize,
         encoded: &mut [u8],
     ) -> Result<()> {
-        let matrix = matrices.get(self.matrix);
-        let (encoded, record_bytes) = (Shared::new(encoded), matrix.kernel.record_bytes());
+        let encoded = Shared::new(encoded);
         pool.for_each(tokens, |token, _| {
-            let row = &input.row(token)[..matrix.columns];
-            let scale = self.norm_epsilon.map_or(1.0, |epsilon| {
-                let squares: f32 = s.enable(
-                    #[inline(always)]
-                    || s.first(sum_of_squares(s, row)),
-                );
-                1.0 / (squares / input.width as f32 + epsilon).sqrt()
-            });
-            for (block, values) in row.chunks(BLOCK).enumerate() {
-                // SAFETY: each token has its own records.
-                let record = unsafe { encoded.slice((block * tokens + token) * record_bytes, record_bytes) };
-                matrix.kernel.encode_input(values, scale, &self.factors[block * BLOCK..], record);
-            }
+            // SAFETY: each task has its own token.
+            unsafe { self.encode_row(s, matrices, input.row(token), (token, tokens), &encoded) };
             Ok(())
         })
+    }
+
+    /// Encodes a padded row as number `token` of `tokens`.
+    ///
+    /// # Safety
+    /// Nothing else may use this token's records.
+    pub unsafe fn encode_row<S: Simd>(
+        &self,
+        s: S,
+        matrices: &Matrices,
+        row: &[f32],
+        (token, tokens): (usize, usize),
+        encoded: &Shared<u8>,
+    ) {
+        let matrix = matrices.get(self.matrix);
+        let (row, record_bytes) = (&row[..matrix.columns], matrix.kernel.record_bytes());
+        let scale = self.norm_epsilon.map_or(1.0, |epsilon| {
+            let squares: f32 = s.enable(
+                #[inline(always)]
+                || s.first(sum_of_squares(s, row)),
+            );
+            1.0 / (squares / matrix.width as f32 + epsilon).sqrt()
+        });
+        for (block, values) in row.chunks(BLOCK).enumerate() {
+            // SAFETY: the caller's promise.
+            let record = unsafe { encoded.slice((block * tokens + token) * record_bytes, record_bytes) };
+            matrix.kernel.encode_input(values, scale, &self.factors[block * BLOCK..], record);
+        }
     }
 
     pub fn multiply<S: Simd>(
@@ -97,22 +116,37 @@ impl PackedLinear {
         let is_even =
             |&shares: &usize| (matrix.groups * shares) % threads == 0 || matrix.groups * shares >= 16 * threads;
         let shares = (1..most_shares).find(is_even).unwrap_or(most_shares);
-        pool.for_each(matrix.groups * shares, |task, mut scratch| {
+        pool.for_each(matrix.groups * shares, |task, scratch| {
             let (share, group) = (task / matrix.groups, task % matrix.groups);
             let tokens = inputs.tokens * share / shares..inputs.tokens * (share + 1) / shares;
-            let sums: &mut [f32] = carve(&mut scratch, tokens.len() * GROUP_ROWS);
-            matrix.kernel.multiply(matrices.group(matrix, group), inputs, tokens.clone(), sums, scratch);
-            s.enable(
-                #[inline(always)]
-                || {
-                    for (token, sums) in tokens.zip(sums.chunks_exact_mut(GROUP_ROWS)) {
-                        // SAFETY: only this task has this group of this token.
-                        unsafe { self.finish(s, sums, group, token, &output) };
-                    }
-                },
-            );
+            // SAFETY: only this task has this group of these tokens.
+            unsafe { self.multiply_group(s, matrices, inputs, (group, tokens), &output, scratch) };
             Ok(())
         })
+    }
+
+    /// # Safety
+    /// Nothing else may use this group's columns of these tokens.
+    pub unsafe fn multiply_group<S: Simd>(
+        &self,
+        s: S,
+        matrices: &Matrices,
+        inputs: Inputs,
+        (group, tokens): (usize, Range<usize>),
+        output: &SharedRows,
+        mut scratch: &mut [u8],
+    ) {
+        let (matrix, sums) = (matrices.get(self.matrix), carve::<f32>(&mut scratch, tokens.len() * GROUP_ROWS));
+        matrix.kernel.multiply(matrices.group(matrix, group), inputs, tokens.clone(), sums, scratch);
+        s.enable(
+            #[inline(always)]
+            || {
+                for (token, sums) in tokens.zip(sums.chunks_exact_mut(GROUP_ROWS)) {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.finish(s, sums, group, token, output) };
+                }
+            },
+        );
     }
 
     /// # Safety
@@ -126,14 +160,14 @@ impl PackedLinear {
                 *y = s.add(*y, s.load(&bias[group * GROUP_ROWS + panel * LANES..]));
             }
         }
-        let width = if self.epilogue == Epilogue::SwiGlu { GROUP_ROWS / 2 } else { GROUP_ROWS };
+        let width = if self.epilogue.is_gated() { GROUP_ROWS / 2 } else { GROUP_ROWS };
         // SAFETY: the caller's promise.
         let out = unsafe { output.columns(token, group * width, width) };
         for (panel, out) in out.chunks_exact_mut(LANES).enumerate() {
             let value = match self.epilogue {
                 Epilogue::Store => y[panel],
                 Epilogue::Add => s.add(s.load(out), y[panel]),
-                Epilogue::SwiGlu => s.mul(silu(s, y[panel]), y[panel + 2]),
+                gate => gated(s, gate, y[panel], y[panel + 2]),
             };
             s.store(value, out);
         }

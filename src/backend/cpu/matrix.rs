@@ -10,7 +10,7 @@ use super::shared::{Shared, carve};
 use super::simd::{LANES, Simd};
 use super::tile::{GROUP_PANELS, GROUP_ROWS};
 use crate::memory::Pages;
-use crate::plan::{Epilogue, Matrix, MatrixId, Plan};
+use crate::plan::{Matrix, MatrixId, Plan};
 use crate::{ModelOptions, Result};
 
 /// Where a matrix lies, and how it is read.
@@ -73,6 +73,12 @@ impl Packed {
     }
 }
 
+/// The room that [`Matrices::allocate`] gives a matrix.
+pub(super) fn packed_bytes<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> usize {
+    let panel_bytes = formats::choose(s, matrix, options).panel_bytes(matrix.columns().next_multiple_of(GRAIN));
+    GROUP_PANELS * matrix.rows().div_ceil(GROUP_ROWS) * panel_bytes
+}
+
 pub(super) struct Matrices {
     arena: Pages,
     packed: Vec<Packed>,
@@ -82,7 +88,8 @@ impl Matrices {
     /// Chooses formats and finds room. Each matrix must then be packed.
     pub fn allocate<S: Simd>(s: S, plan: &Plan, options: ModelOptions) -> Result<Self> {
         let mut paired = vec![false; plan.matrices.len()];
-        plan.linears().for_each(|linear| paired[linear.matrix.0] = linear.epilogue == Epilogue::SwiGlu);
+        plan.linears().for_each(|linear| paired[linear.matrix.0] = linear.epilogue.is_gated());
+        plan.mixtures().flat_map(|op| &op.experts).for_each(|expert| paired[expert.gate_up.0] = true);
         let mut end = 0;
         let place = |(matrix, paired): (&Matrix, bool)| {
             let (kernel, width) = (formats::choose(s, matrix, options), matrix.columns());
@@ -102,13 +109,18 @@ impl Matrices {
         pool.reserve_scratch(4 * LANES * packed.columns)?;
         pool.for_each(GROUP_PANELS * packed.groups, |task, mut scratch| {
             let (panel, group) = (task / packed.groups, task % packed.groups);
+            // SAFETY: each task has its own panel.
+            let out = unsafe { arena.slice(packed.panel_offset(group, panel), packed.panel_bytes) };
+            if let Some(pack_codes) = packed.kernel.code_packer() {
+                let rows = matrix.coded_rows(packed.source_rows(matrix.rows(), group, panel))?;
+                pack_codes(&rows, packed.width, packed.columns, out);
+                return Ok(());
+            }
             let values: &mut [f32] = carve(&mut scratch, LANES * packed.columns);
             packed.read_panel(matrix, group, panel, values)?;
             for row in values.chunks_exact_mut(packed.columns) {
                 row.iter_mut().zip(&inverses).for_each(|(weight, inverse)| *weight *= inverse);
             }
-            // SAFETY: each task has its own panel.
-            let out = unsafe { arena.slice(packed.panel_offset(group, panel), packed.panel_bytes) };
             packed.kernel.pack(values, packed.columns, out);
             Ok(())
         })?;

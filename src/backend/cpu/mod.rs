@@ -2,8 +2,11 @@
 
 mod attention;
 mod calibration;
+mod coded;
 mod formats;
+mod gates;
 mod kernel;
+mod layers;
 mod linear;
 mod matrix;
 mod placement;
@@ -26,11 +29,11 @@ use program::CpuProgram;
 pub(crate) use quantised::{Quantised, QuantisedRow, Quantiser};
 use simd::Simd;
 
-use super::{Backend, Program, Progress};
+use super::{Backend, Program, Progress, WeightBytes};
 use crate::error::error;
 use crate::memory::{Allocator, Host};
 use crate::plan::Plan;
-use crate::{InstructionSet, ModelOptions, Result};
+use crate::{InstructionSet, KvDtype, ModelOptions, Result};
 
 struct Cpu<S> {
     s: S,
@@ -45,6 +48,11 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn allocator(&self) -> &dyn Allocator {
         &Host
+    }
+
+    fn measure(&self, plan: &Plan, options: ModelOptions) -> Result<(WeightBytes, KvDtype)> {
+        let bytes = |index: usize| matrix::packed_bytes(self.s, &plan.matrices[index], options);
+        Ok((WeightBytes::of(plan, bytes), program::kv_dtype(options)))
     }
 
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {

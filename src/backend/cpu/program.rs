@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::attention::{self, Attend, Stream, Worklists};
 use super::calibration;
 use super::kernel::Inputs;
+use super::layers::{self, Layer, LayerWork, Step};
 use super::linear::{self, PackedLinear};
 use super::matrix::Matrices;
 use super::pool::Pool;
@@ -17,7 +18,7 @@ use super::rows::Rows;
 use super::shared::Shared;
 use super::simd::Simd;
 use crate::backend::{MAX_STEP_TOKENS, Program, Progress, Span, WeightBytes, output_rows};
-use crate::cache::{KvDtype, KvLayout, PreAllocKvCache};
+use crate::cache::{KvDtype, KvLayout, LayerState, PreAllocKvCache, StateShape};
 use crate::memory::{Host, Pages};
 use crate::plan::{Attention, BufferId, MatrixId, Op, Plan, Rotary};
 use crate::{ModelOptions, Precision, Result, Weights};
@@ -26,6 +27,7 @@ enum Instruction {
     Embed { table: MatrixId, output: BufferId },
     Linear(PackedLinear),
     Attention(Attention),
+    Layer(Box<Layer>),
     KeepOutputRows,
 }
 
@@ -38,6 +40,7 @@ struct Workspace {
     /// Each row's output of [`Rotary::turns`].
     turns: Rows,
     attention: Worklists,
+    layers: LayerWork,
 }
 
 impl Workspace {
@@ -49,6 +52,7 @@ impl Workspace {
             encoded: Pages::new(encoded.max().unwrap_or(0))?,
             turns: Rows::new(2 * plan.rotary.frequencies.len())?,
             attention: Worklists::default(),
+            layers: LayerWork::new(plan, matrices)?,
         })
     }
 }
@@ -59,6 +63,7 @@ struct Machine<S> {
     matrices: Matrices,
     kv_dtype: KvDtype,
     kv_layout: KvLayout,
+    state: StateShape,
     rotary: Rotary,
     output: BufferId,
 }
@@ -71,14 +76,26 @@ pub(super) struct CpuProgram<S> {
     workspace: Mutex<Workspace>,
 }
 
+pub(super) fn kv_dtype(options: ModelOptions) -> KvDtype {
+    if options.precision == Precision::Exact { KvDtype::F32 } else { KvDtype::I16 }
+}
+
 impl<S: Simd> CpuProgram<S> {
     pub fn new(s: S, pool: Arc<Mutex<Pool>>, plan: &Plan, options: ModelOptions, progress: Progress) -> Result<Self> {
-        let kv_dtype = if options.precision == Precision::Exact { KvDtype::F32 } else { KvDtype::I16 };
+        let kv_dtype = kv_dtype(options);
         let (matrices, kv_layout) = (Matrices::allocate(s, plan, options)?, KvLayout::new(plan.kv, kv_dtype));
         let weight_bytes = WeightBytes::of(plan, |index| matrices.get(MatrixId(index)).bytes.len());
-        let mut machine =
-            Machine { s, matrices, kv_dtype, kv_layout, rotary: plan.rotary.clone(), output: plan.output };
+        let mut machine = Machine {
+            s,
+            matrices,
+            kv_dtype,
+            kv_layout,
+            state: plan.state,
+            rotary: plan.rotary.clone(),
+            output: plan.output,
+        };
         pool.lock().reserve_scratch(linear::SCRATCH_BYTES.max(attention::scratch_bytes(plan.kv.head_dim)))?;
+        pool.lock().reserve_scratch(layers::scratch_bytes(plan))?;
         let instructions = machine.pack(plan, options.weights != Weights::Stored, &pool, progress)?;
         let workspace = Mutex::new(Workspace::new(plan, &machine.matrices)?);
         Ok(Self { machine, instructions, weight_bytes, pool, workspace })
@@ -102,10 +119,12 @@ impl<S: Simd> Machine<S> {
         let mut work = Workspace::new(plan, &self.matrices)?;
         let tokens = if calibrate { calibration::tokens(plan.vocab_size()) } else { Vec::new() };
         let mut cache = PreAllocKvCache::new(plan.kv, tokens.len(), self.kv_dtype, &Host)?;
+        let mut state = LayerState::new(plan.state, tokens.len(), self.kv_dtype, &Host)?;
         let spans = &mut [Span {
             tokens: &tokens,
             position: 0,
             kv: cache.memory_mut(),
+            state: state.as_mut().map(|state| state.step(false)),
             outputs: 0,
             output: &mut Pages::new(0)?,
         }];
@@ -123,6 +142,7 @@ impl<S: Simd> Machine<S> {
             }
             Ok(())
         };
+        let neutral = |columns| Ok(calibration::neutral_factors(columns));
         for op in &plan.ops {
             let instruction = match op {
                 &Op::Embed { table, output } => {
@@ -141,12 +161,29 @@ impl<S: Simd> Machine<S> {
                     Instruction::Linear(PackedLinear::new(op, self.matrices.get(op.matrix)))
                 }
                 Op::Attention(attention) => Instruction::Attention(attention.clone()),
+                Op::LatentAttention(op) => {
+                    op.keys.iter().chain(&op.values).try_for_each(|&id| pack(&mut self.matrices, id, &neutral))?;
+                    Instruction::Layer(Layer::latent(op, &self.matrices).into())
+                }
+                Op::Experts(op) => {
+                    for expert in &op.experts {
+                        let (matrix, input) = (&plan.matrices[expert.gate_up.0], &work.buffers[op.input.0]);
+                        let factors =
+                            |columns| calibration::factors(matrix, columns, input, tokens.len(), op.norm.as_ref());
+                        pack(&mut self.matrices, expert.gate_up, &factors)?;
+                        pack(&mut self.matrices, expert.down, &neutral)?;
+                    }
+                    Instruction::Layer(Layer::experts(op, &self.matrices).into())
+                }
+                Op::Indexer(op) => Instruction::Layer(Layer::Indexer(op.clone()).into()),
+                Op::DeltaAttention(op) => Instruction::Layer(Layer::delta(op).into()),
+                Op::Residual(op) => Instruction::Layer(Layer::Residual(op.clone()).into()),
                 Op::KeepOutputRows => Instruction::KeepOutputRows,
             };
             let feeds_later = match op {
                 Op::Embed { .. } | Op::KeepOutputRows => false,
                 Op::Linear(op) => op.output != plan.output,
-                Op::Attention(_) => true,
+                _ => true,
             };
             if calibrate && feeds_later {
                 self.execute(&instruction, &mut work, spans, &mut pool.lock())?;
@@ -154,7 +191,7 @@ impl<S: Simd> Machine<S> {
             instructions.push(instruction);
         }
         for table in (0..plan.matrices.len()).map(MatrixId) {
-            pack(&mut self.matrices, table, &|columns| Ok(calibration::neutral_factors(columns)))?;
+            pack(&mut self.matrices, table, &neutral)?;
         }
         Ok(instructions)
     }
@@ -191,6 +228,11 @@ impl<S: Simd> Machine<S> {
                 KvDtype::F32 => self.attend::<Floats>(op, work, spans, pool),
                 _ => self.attend::<Halves>(op, work, spans, pool),
             },
+            Instruction::Layer(layer) => {
+                let (s, matrices, shape, dtype) = (self.s, &self.matrices, self.state, self.kv_dtype);
+                let (buffers, rows, turns) = (&mut work.buffers[..], work.rows, &work.turns);
+                layer.run(&mut Step { s, pool, matrices, buffers, rows, turns, shape, dtype }, &mut work.layers, spans)
+            }
             Instruction::KeepOutputRows => {
                 for (to, from) in output_rows(spans).enumerate().filter(|(to, from)| to != from) {
                     let inputs = work.buffers.iter_mut().enumerate().filter(|(index, _)| *index != self.output.0);

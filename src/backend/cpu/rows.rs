@@ -17,15 +17,26 @@ pub(super) struct Rows {
 
 impl Rows {
     pub fn new(width: usize) -> Result<Self> {
+        Self::with_count(width, MAX_STEP_TOKENS)
+    }
+
+    /// For operations that have several rows for each token.
+    pub fn with_count(width: usize, count: usize) -> Result<Self> {
         // One more vector, or rows of a power-of-two width would all fall into the same cache sets.
         let stride = width.next_multiple_of(GROUP_ROWS) + LANES;
-        Ok(Self { pages: Pages::new(4 * stride * MAX_STEP_TOKENS)?, width, stride })
+        Ok(Self { pages: Pages::new(4 * stride * count)?, width, stride })
     }
 
     /// With its padding.
     #[inline(always)]
     pub fn row(&self, token: usize) -> &[f32] {
         &self.pages.as_floats()[token * self.stride..][..self.stride]
+    }
+
+    /// Without its padding.
+    #[inline(always)]
+    pub fn values(&self, token: usize) -> &[f32] {
+        &self.row(token)[..self.width]
     }
 
     /// With its padding, which must stay zero.
@@ -64,6 +75,11 @@ pub(super) struct SharedRows<'a> {
 }
 
 impl SharedRows<'_> {
+    /// The rows from `first` on.
+    pub fn starting_at(&self, first: usize) -> Self {
+        Self { floats: self.floats.starting_at(first * self.stride), stride: self.stride }
+    }
+
     /// # Safety
     /// Nothing else may use these columns of this token while the result lives.
     #[allow(clippy::mut_from_ref)]

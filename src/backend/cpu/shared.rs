@@ -19,6 +19,12 @@ impl<'a, T> Shared<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// The elements from `at` on.
+    pub fn starting_at(&self, at: usize) -> Self {
+        assert!(at <= self.len);
+        Self { start: self.start.wrapping_add(at), len: self.len - at, borrow: PhantomData }
+    }
+
     /// # Safety
     /// Nothing else may use these elements while the result lives.
     #[allow(clippy::mut_from_ref)]

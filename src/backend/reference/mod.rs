@@ -1,10 +1,13 @@
 //! Plain loops that read like the formulas. Every fast kernel is tested against them.
 
+mod mixers;
+mod residual;
+
 use super::{Backend, Program, Progress, Span, WeightBytes, output_rows};
 use crate::cache::{KvDtype, KvShape};
 use crate::error::ensure;
 use crate::memory::{Allocator, Host, Pages};
-use crate::plan::{Attention, Epilogue, Linear, Op, Plan, Rotary};
+use crate::plan::{Attention, Choice, Epilogue, Experts, Linear, MatrixId, Norm, Op, Plan, Rotary};
 use crate::{ModelOptions, Result, Weights};
 
 pub(crate) struct Reference;
@@ -52,6 +55,11 @@ impl Program for ReferenceProgram {
         let ids: Vec<u32> = spans.iter().flat_map(|span| span.tokens).copied().collect();
         let blank: Token = self.plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
         let mut tokens = vec![blank; ids.len()];
+        for state in spans.iter_mut().filter_map(|span| span.state.as_mut()) {
+            if let Some(start) = &mut state.start {
+                Pages::of(state.recurrent).copy_from_slice(Pages::of(*start));
+            }
+        }
         for op in &self.plan.ops {
             match op {
                 Op::Embed { table, output } => {
@@ -70,6 +78,17 @@ impl Program for ReferenceProgram {
                         }
                     }
                 }
+                Op::LatentAttention(op) => in_order(spans, &mut tokens, |token, position, latents, _| {
+                    self.latent_attention(op, token, position, latents);
+                }),
+                Op::Indexer(op) => in_order(spans, &mut tokens, |token, position, latents, recurrent| {
+                    self.index(op, token, position, latents, recurrent);
+                }),
+                Op::DeltaAttention(op) => in_order(spans, &mut tokens, |token, _, _, recurrent| {
+                    mixers::delta_attention(op, token, recurrent);
+                }),
+                Op::Experts(op) => tokens.iter_mut().for_each(|token| self.experts(op, token)),
+                Op::Residual(op) => tokens.iter_mut().for_each(|token| residual::run(op, token)),
                 Op::KeepOutputRows => tokens = output_rows(spans).map(|row| tokens[row].clone()).collect(),
             }
         }
@@ -83,21 +102,28 @@ impl Program for ReferenceProgram {
 }
 
 impl ReferenceProgram {
+    fn product(&self, matrix: MatrixId, x: &[f32]) -> Vec<f32> {
+        self.matrices[matrix.0].as_floats().chunks(x.len()).map(|w| dot(w, x)).collect()
+    }
+
     fn linear(&self, op: &Linear, token: &mut Token) {
-        let x = &token[op.input.0];
-        let x = op.norm.as_ref().map_or_else(|| x.clone(), |norm| norm.apply(x));
-        let mut y: Vec<f32> = self.matrices[op.matrix.0].as_floats().chunks(x.len()).map(|w| dot(w, &x)).collect();
+        let mut y = self.product(op.matrix, &normed(op.norm.as_ref(), &token[op.input.0]));
         if let Some(bias) = &op.bias {
             y = add(&y, bias);
         }
-        token[op.output.0] = match op.epilogue {
-            Epilogue::Store => y,
-            Epilogue::Add => add(&token[op.output.0], &y),
-            Epilogue::SwiGlu => {
-                let (gate, up) = y.split_at(y.len() / 2);
-                gate.iter().zip(up).map(|(g, u)| g / (1.0 + (-g).exp()) * u).collect()
-            }
-        };
+        token[op.output.0] = finish(op.epilogue, y, &token[op.output.0]);
+    }
+
+    fn experts(&self, op: &Experts, token: &mut Token) {
+        let x = normed(op.norm.as_ref(), &token[op.input.0]);
+        let mut choices = vec![Choice::default(); op.router.chosen];
+        op.router.choose(&token[op.logits.0], &mut vec![0.0; op.router.scratch_floats()], &mut choices);
+        let mut sum = vec![0.0; x.len()];
+        for Choice { expert, weight } in choices {
+            let gated = finish(op.gate, self.product(op.experts[expert].gate_up, &x), &[]);
+            sum.iter_mut().zip(self.product(op.experts[expert].down, &gated)).for_each(|(sum, y)| *sum += weight * y);
+        }
+        token[op.output.0] = finish(op.epilogue, sum, &token[op.output.0]);
     }
 
     /// The cache is `[position][layer][all keys, then all values]`.
@@ -123,6 +149,42 @@ impl ReferenceProgram {
             }
         }
     }
+}
+
+/// Shows `visit` each token in turn, with its position and its sequence's latents and recurrent state.
+fn in_order(spans: &mut [Span], tokens: &mut [Token], visit: impl Fn(&mut Token, usize, &mut [f32], &mut [f32])) {
+    let mut tokens = tokens.iter_mut();
+    for span in spans {
+        let state = span.state.as_mut().expect("the plan has state");
+        let (latents, recurrent) =
+            (Pages::of(state.latents).as_floats_mut(), Pages::of(state.recurrent).as_floats_mut());
+        for (position, token) in (span.position..span.position + span.tokens.len()).zip(&mut tokens) {
+            visit(token, position, latents, recurrent);
+        }
+    }
+}
+
+fn normed(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {
+    norm.map_or_else(|| x.to_vec(), |norm| norm.apply(x))
+}
+
+fn finish(epilogue: Epilogue, y: Vec<f32>, earlier: &[f32]) -> Vec<f32> {
+    let (gate, up) = y.split_at(y.len() / 2);
+    let gated = |join: &dyn Fn(f32, f32) -> f32| gate.iter().zip(up).map(|(&g, &u)| join(g, u)).collect();
+    let (silu, cap) = (|x: f32| x * sigmoid(x), |x: f32, cap: f32| cap * (x / cap).tanh());
+    match epilogue {
+        Epilogue::Store => y,
+        Epilogue::Add => add(earlier, &y),
+        Epilogue::SwiGlu => gated(&|g, u| silu(g) * u),
+        Epilogue::ClampedSwiGlu { limit } => gated(&|g, u| silu(g.min(limit)) * u.clamp(-limit, limit)),
+        Epilogue::Situ { gate_cap, up_cap } => {
+            gated(&|g, u| cap(g, gate_cap) * sigmoid(g) * up_cap.map_or(u, |c| cap(u, c)))
+        }
+    }
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }
 
 /// Summed in f64, so that the yardstick's own error does not grow with the width.

@@ -1,13 +1,18 @@
 //! How weights are stored in a panel, and which format serves which request.
 
 mod floats;
+mod fp4;
+mod fp8;
 mod integers;
 mod q4;
 
 use floats::{AsFloats, Bf16, F16};
+use fp4::{ExactFp4, Fp4};
+use fp8::{ExactFp8, Fp8};
 use integers::{Bf12, SignedQ8};
 use q4::{Q4, Unpacked};
 
+use super::coded::CodedKernel;
 use super::kernel::{Kernel, MatrixKernel};
 use super::product::{Bytes, Floats, Halves, Product, TINY};
 use super::simd::math::abs;
@@ -81,8 +86,16 @@ fn join<S: Simd, const N: usize>(s: S, fields: [S::V; N]) -> S::V {
 /// The kernel for `matrix`. Without an instruction for byte products, 8-bit weights multiply as 16-bit integers,
 /// and 4-bit weights apply their group scales after summing.
 pub(super) fn choose<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> Box<dyn MatrixKernel> {
+    let options = matrix.options(options);
     match (options.precision, options.weights, matrix.dtype()) {
-        (_, Weights::Stored, Dtype::F32) => Kernel::<S, Plain<Floats>>::boxed(s),
+        (Precision::Fast, _, Dtype::Nvfp4 | Dtype::Mxfp4) => CodedKernel::<S, Fp4>::boxed(s),
+        (Precision::Fast, _, Dtype::Fp8) => CodedKernel::<S, Fp8>::boxed(s),
+        (Precision::Exact, _, Dtype::Nvfp4) => CodedKernel::<S, ExactFp4<false>>::boxed(s),
+        (Precision::Exact, _, Dtype::Mxfp4) => CodedKernel::<S, ExactFp4<true>>::boxed(s),
+        (Precision::Exact, _, Dtype::Fp8) => CodedKernel::<S, ExactFp8>::boxed(s),
+        (_, Weights::Stored, Dtype::F32 | Dtype::U8 | Dtype::E4M3 | Dtype::E8M0) => {
+            Kernel::<S, Plain<Floats>>::boxed(s)
+        }
         (Precision::Exact, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf16>::boxed(s),
         (Precision::Exact, Weights::Stored, Dtype::F16) => Kernel::<S, F16>::boxed(s),
         (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<SignedQ8>>::boxed(s),

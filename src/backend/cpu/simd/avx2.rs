@@ -133,6 +133,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             Some(sum) => [dot_byte_pairs(sum[0], unsigned[0], signed[0]), dot_byte_pairs(sum[1], unsigned[1], signed[1])],
         };
 
+        look_up_bytes(table: V, indices: V) -> V =
+            [_mm256_shuffle_epi8(table[0], indices[0]), _mm256_shuffle_epi8(table[0], indices[1])];
         exchange(v: V, distance: usize) -> V = match distance {
             1 => [_mm256_shuffle_epi32::<0b10_11_00_01>(v[0]), _mm256_shuffle_epi32::<0b10_11_00_01>(v[1])],
             2 => [_mm256_shuffle_epi32::<0b01_00_11_10>(v[0]), _mm256_shuffle_epi32::<0b01_00_11_10>(v[1])],

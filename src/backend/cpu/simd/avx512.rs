@@ -92,6 +92,7 @@ impl Simd for Avx512 {
             _mm512_add_epi16(sum.unwrap_or(_mm512_setzero_si512()), _mm512_maddubs_epi16(unsigned, signed));
         dot_bytes(sum: V, unsigned: V, signed: V) -> V = dot_bytes(sum, unsigned, signed);
 
+        look_up_bytes(table: V, indices: V) -> V = _mm512_shuffle_epi8(table, indices);
         exchange(v: V, distance: usize) -> V = match distance {
             1 => _mm512_shuffle_epi32::<0b10_11_00_01>(v),
             2 => _mm512_shuffle_epi32::<0b01_00_11_10>(v),

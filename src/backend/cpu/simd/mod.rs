@@ -89,6 +89,9 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
         dot_bytes_as_halves(self, sum, unsigned, signed)
     }
 
+    /// For each byte of `indices`, which is below 16, that byte of `table`. The table repeats every 16 bytes.
+    fn look_up_bytes(self, table: Self::V, indices: Self::V) -> Self::V;
+
     /// Lane `i` becomes lane `i ^ distance`, for a distance of 1, 2, 4 or 8.
     fn exchange(self, v: Self::V, distance: usize) -> Self::V;
 

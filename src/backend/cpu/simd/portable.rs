@@ -79,6 +79,12 @@ impl Simd for Portable {
     }
 
     #[inline]
+    fn look_up_bytes(self, table: V, indices: V) -> V {
+        let (table, indices): ([u8; 64], [u8; 64]) = (cast(table), cast(indices));
+        cast(indices.map(|index| table[usize::from(index & 15)]))
+    }
+
+    #[inline]
     fn dot_byte_pairs(self, sum: Option<V>, unsigned: V, signed: V) -> V {
         let low_byte = self.splat_i16(0xff);
         let low = self.mul_i16(self.and(unsigned, low_byte), self.shr_i16(self.shl_i16(signed, 8), 8));
