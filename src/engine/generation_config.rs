@@ -20,9 +20,15 @@ enum Ids {
     Many(Vec<i64>),
 }
 
+#[derive(Deserialize)]
+struct Nested {
+    eos_token_id: Option<Ids>,
+}
+
 #[derive(Deserialize, Default)]
 struct Saved {
     eos_token_id: Option<Ids>,
+    text_config: Option<Nested>,
     do_sample: Option<bool>,
     temperature: Option<f32>,
     top_k: Option<i64>,
@@ -40,10 +46,12 @@ impl GenerationConfig {
     pub fn from_folder(folder: &Path, tokenizer: Option<&Tokenizer>) -> Result<Self> {
         let (config, saved) = (read(&folder.join("config.json"))?, read(&folder.join("generation_config.json"))?);
         // The three files often disagree, and a turn ends at any of their ids.
-        let listed = [config.eos_token_id, saved.eos_token_id].into_iter().flatten().flat_map(|ids| match ids {
-            Ids::One(id) => vec![id],
-            Ids::Many(ids) => ids,
-        });
+        let nested = config.text_config.and_then(|nested| nested.eos_token_id);
+        let listed =
+            [config.eos_token_id, nested, saved.eos_token_id].into_iter().flatten().flat_map(|ids| match ids {
+                Ids::One(id) => vec![id],
+                Ids::Many(ids) => ids,
+            });
         let mut end_tokens: Vec<u32> = listed.filter_map(|id| id.try_into().ok()).collect();
         end_tokens.extend(tokenizer.and_then(Tokenizer::end_token));
         end_tokens.sort_unstable();

@@ -90,17 +90,19 @@ mod tests {
     /// [`Engine::new`] gives no more threads than there are cores, so the larger counts are tried from inside.
     #[test]
     fn any_number_of_threads_gives_the_same_bits() {
-        let logits = |threads| {
+        let logits = |name: &str, threads| {
             let backend: Box<dyn Backend> = cpu::create(threads, None).unwrap();
             let engine = Engine { backend: backend.into(), device: Device::Cpu };
-            let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/llama32");
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
             let model = engine.load(folder, ModelOptions { weights: Weights::Q4, ..Default::default() }).unwrap();
             let mut sequence = model.sequence(SequenceOptions::default()).unwrap();
             sequence.prefill(&(0..1100).map(|index| index * 7 % 256).collect::<Vec<_>>()).unwrap();
             sequence.decode(1).unwrap();
             sequence.logits().unwrap().iter().map(|logit| logit.to_bits()).collect::<Vec<_>>()
         };
-        let alone = logits(1);
-        [2, 3, 7, 32].into_iter().for_each(|threads| assert_eq!(logits(threads), alone, "{threads} threads"));
+        for name in ["llama32", "kimi-k3-nvfp4", "glm5-next-nvfp4"] {
+            let alone = logits(name, 1);
+            [2, 3, 7, 32].into_iter().for_each(|threads| assert_eq!(logits(name, threads), alone, "{name}, {threads}"));
+        }
     }
 }

@@ -73,7 +73,10 @@ impl Model {
 
     /// Fails if the folder had no tokenizer.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.0.tokenizer.as_ref().ok_or_else(|| error!(Unsupported, "the model was loaded without a tokenizer.json"))
+        self.0
+            .tokenizer
+            .as_ref()
+            .ok_or_else(|| error!(Unsupported, "the model was loaded without a tokenizer.json or tiktoken.model"))
     }
 
     /// Whether the config, the generation config or the tokenizer config ends a text or a turn with `token`.

@@ -9,6 +9,7 @@
 mod arguments;
 mod engine;
 mod error;
+mod inspection;
 mod model;
 mod sampler;
 mod sequence;

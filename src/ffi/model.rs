@@ -9,13 +9,13 @@ use bytemuck::{Pod, Zeroable};
 use super::arguments::{c_string, choice, create, free, read_options, required};
 use super::engine::tenon_engine;
 use super::error::{boundary, tenon_error};
-use crate::{Model, ModelOptions, Precision, Weights};
+use crate::{Model, ModelOptions, Precision, Result, Weights};
 
 /// Keep the checkpoint's values.
 pub const TENON_WEIGHTS_STORED: u32 = 0;
-/// Quantise the matrices at load, to about 8.1 bits a weight.
+/// Quantise the unquantised matrices at load, to about 8.1 bits a weight.
 pub const TENON_WEIGHTS_Q8: u32 = 1;
-/// Quantise the matrices at load, to about 4.6 bits a weight.
+/// Quantise the unquantised matrices at load, to about 4.6 bits a weight.
 pub const TENON_WEIGHTS_Q4: u32 = 2;
 
 /// Round activations and caches, within the documented quality budgets.
@@ -35,11 +35,22 @@ pub struct tenon_model_options {
     pub precision: u32,
 }
 
+/// # Safety
+/// As for [`read_options`].
+pub(super) unsafe fn model_options(options: *const tenon_model_options) -> Result<ModelOptions> {
+    // SAFETY: the caller's promise.
+    let options = unsafe { read_options(options) }?;
+    Ok(ModelOptions {
+        weights: choice("weights", options.weights, &[Weights::Stored, Weights::Q8, Weights::Q4])?,
+        precision: choice("precision", options.precision, &[Precision::Fast, Precision::Exact])?,
+    })
+}
+
 /// A model's weights, and its tokenizer if it has one.
 pub struct tenon_model(pub(super) Model);
 
 /// Loads the Hugging Face folder at `path`: `config.json` and safetensors files, and for the text calls
-/// `tokenizer.json`. The files are not needed afterwards.
+/// `tokenizer.json` or `tiktoken.model`. The files are not needed afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_model_load(
     engine: *mut tenon_engine,
@@ -51,11 +62,7 @@ pub unsafe extern "C" fn tenon_model_load(
         create(out, || {
             // SAFETY: the ABI's contract.
             let (engine, path, options) =
-                unsafe { (required(engine.as_ref(), "engine")?, c_string(path, "path")?, read_options(options)?) };
-            let options = ModelOptions {
-                weights: choice("weights", options.weights, &[Weights::Stored, Weights::Q8, Weights::Q4])?,
-                precision: choice("precision", options.precision, &[Precision::Fast, Precision::Exact])?,
-            };
+                unsafe { (required(engine.as_ref(), "engine")?, c_string(path, "path")?, model_options(options)?) };
             engine.engine.load(OsStr::from_bytes(path.to_bytes()), options).map(tenon_model)
         })
     })

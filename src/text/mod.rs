@@ -2,18 +2,21 @@
 
 mod control;
 mod detokenizer;
+mod encoding;
 mod python_json;
 mod template;
+mod tiktoken;
 mod vocabulary;
+mod xtml;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use control::ControlTokens;
 pub use detokenizer::Detokenizer;
+use encoding::Encoding;
 use serde_json::{Map, Value};
 use template::ChatTemplate;
-use tokenizers::{DecodeOptions, EncodeOptions};
 
 use crate::error::{bail, ensure, error};
 use crate::numbers::check_tokens;
@@ -32,12 +35,14 @@ pub struct TextOptions {
 }
 
 struct Parts {
-    model: tokenizers::Tokenizer,
+    model: Encoding,
     vocab_size: usize,
     control: ControlTokens,
     /// `bos_token` and its like, which templates use.
     named_tokens: Map<String, Value>,
     template: ChatTemplate,
+    /// Whether chats are in Kimi K3's markup instead.
+    uses_xtml: bool,
 }
 
 /// A model's tokenizer and chat template. Clones are cheap, and any thread may use it.
@@ -45,24 +50,21 @@ struct Parts {
 pub struct Tokenizer(Arc<Parts>);
 
 impl Tokenizer {
-    /// Reads only the tokenizer of a model folder. `None` if it has no `tokenizer.json`.
+    /// Reads only the tokenizer of a model folder. `None` if it has no `tokenizer.json` or `tiktoken.model`.
     pub fn from_folder(folder: impl AsRef<Path>) -> Result<Option<Self>> {
         Self::for_vocabulary(folder.as_ref(), 0)
     }
 
     /// A model's vocabulary is often padded past its tokenizer's. Those ids have no text, but can be sampled.
     pub(crate) fn for_vocabulary(folder: &Path, vocab_size: usize) -> Result<Option<Self>> {
-        let path = folder.join("tokenizer.json");
-        if !files::is_listed(&path) {
+        if !Encoding::is_in(folder) {
             return Ok(None);
         }
         let config = files::read_optional_json(&folder.join("tokenizer_config.json"))?;
-        let model = vocabulary::read(&path, &config)?;
-        let vocab_size = vocab_size.max(model.get_vocab_size(true));
-        let added = model.get_added_vocabulary().get_added_tokens_decoder();
-        let special = added.filter(|(_, token)| token.special).map(|(_, token)| token.content);
-        let control = ControlTokens::new(special.collect())
-            .map_err(|cause| error!(InvalidModel, "{}: {cause}", path.display()))?;
+        let model = Encoding::read(folder, &config)?;
+        let vocab_size = vocab_size.max(model.size());
+        let control = ControlTokens::new(model.control_spellings())
+            .map_err(|cause| error!(InvalidModel, "the control tokens of {}: {cause}", folder.display()))?;
 
         let older = files::read_optional_json(&folder.join("special_tokens_map.json"))?;
         let mut named_tokens = Map::new();
@@ -72,7 +74,9 @@ impl Tokenizer {
             }
         }
         let template = ChatTemplate::from_folder(folder, &config)?;
-        Ok(Some(Self(Arc::new(Parts { model, vocab_size, control, named_tokens, template }))))
+        let has_tags = xtml::CONTROL_TOKENS.iter().all(|tag| model.control_id(tag).is_some());
+        let uses_xtml = template.is_absent() && has_tags && matches!(model, Encoding::Tiktoken(_));
+        Ok(Some(Self(Arc::new(Parts { model, vocab_size, control, named_tokens, template, uses_xtml }))))
     }
 
     /// The tokens of a raw text. A whole text starts with exactly one start token, if the model wants one.
@@ -80,7 +84,7 @@ impl Tokenizer {
         check_length(text)?;
         let start = self.0.named_tokens.get("bos_token").and_then(Value::as_str);
         let has_start = options.control_tokens && start.is_some_and(|start| text.starts_with(start));
-        self.run(text, !options.continuation && !has_start, options.control_tokens)
+        self.0.model.encode(text, !options.continuation && !has_start, options.control_tokens)
     }
 
     /// The tokens of a conversation, in the model's own template, ending where the assistant's answer begins.
@@ -89,21 +93,21 @@ impl Tokenizer {
     /// such as `tools` or `add_generation_prompt`. Control tokens that are spelled out in it stay text.
     pub fn encode_chat(&self, chat: &str) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
-        for (text, trusted) in self.0.control.pieces(&self.render_marked(chat)?) {
-            tokens.extend(self.run(&text, false, trusted)?);
+        for (text, trusted) in self.chat_pieces(chat)? {
+            tokens.extend(self.0.model.encode(&text, false, trusted)?);
         }
         Ok(tokens)
     }
 
     /// The text that [`Self::encode_chat`] encodes.
     pub fn render_chat(&self, chat: &str) -> Result<String> {
-        Ok(control::unmark(&self.render_marked(chat)?))
+        Ok(self.chat_pieces(chat)?.into_iter().map(|(text, _)| text).collect())
     }
 
     /// The text of `tokens`, without control tokens. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         check_tokens(tokens, self.0.vocab_size)?;
-        self.0.model.decode(tokens, &DecodeOptions::default()).map_err(|cause| error!(InvalidArgument, "{cause}"))
+        self.0.model.decode(tokens)
     }
 
     /// Starts turning tokens into text one at a time.
@@ -112,25 +116,16 @@ impl Tokenizer {
     }
 
     pub(crate) fn end_token(&self) -> Option<u32> {
-        self.0.model.token_to_id(self.0.named_tokens.get("eos_token")?.as_str()?)
+        self.0.model.control_id(self.0.named_tokens.get("eos_token")?.as_str()?)
     }
 
-    fn run(&self, text: &str, add_start: bool, control_tokens: bool) -> Result<Vec<u32>> {
-        let options = EncodeOptions::default()
-            .with_add_special_tokens(add_start)
-            .with_encode_special_tokens(!control_tokens)
-            .without_padding()
-            .without_truncation();
-        let mut tokens = Vec::new();
-        self.0.model.encode_into(text, &options, &mut tokens).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
-        Ok(tokens.into_iter().map(u32::from).collect())
-    }
-
-    fn render_marked(&self, chat: &str) -> Result<String> {
+    /// Pieces of text, each with whether its control tokens are real.
+    fn chat_pieces(&self, chat: &str) -> Result<Vec<(String, bool)>> {
         check_length(chat)?;
-        let chat =
+        let chat: Value =
             serde_json::from_str(chat).map_err(|cause| error!(InvalidArgument, "the chat is not JSON: {cause}"))?;
-        let given = match self.0.control.mark_all(chat) {
+        let chat = if self.0.uses_xtml { chat } else { self.0.control.mark_all(chat) };
+        let given = match chat {
             Value::Array(messages) => Map::from_iter([("messages".into(), messages.into())]),
             Value::Object(variables) => variables,
             _ => bail!(InvalidArgument, "the chat must be a list of messages, or an object with \"messages\""),
@@ -141,11 +136,14 @@ impl Tokenizer {
         if let Some(index) = messages.iter().position(|message| !message["role"].is_string()) {
             bail!(InvalidArgument, "message {index} has no \"role\"");
         }
+        if self.0.uses_xtml {
+            return xtml::render(&given, messages);
+        }
         let mut variables = self.0.named_tokens.clone();
         variables.extend([("tools", Value::Null), ("documents", Value::Null)].map(|(key, value)| (key.into(), value)));
         variables.insert("add_generation_prompt".into(), true.into());
         variables.extend(given);
-        self.0.template.render(&variables)
+        Ok(self.0.control.pieces(&self.0.template.render(&variables)?))
     }
 }
 

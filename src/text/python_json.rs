@@ -30,11 +30,17 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs)
         json.sort_all_objects();
     }
     let style = PythonStyle { indent, item_separator, key_separator, ensure_ascii, depth: 0, has_items: false };
-    let mut text = Vec::new();
-    json.serialize(&mut Serializer::with_formatter(&mut text, style)).map_err(failed)?;
-    Ok(String::from_utf8_lossy(&text).into())
+    style.write(&json).map_err(failed)
 }
 
+/// `json.dumps(value, ensure_ascii=False)`
+pub(super) fn dumps(value: &serde_json::Value) -> crate::Result<String> {
+    let (item_separator, key_separator) = (", ".into(), ": ".into());
+    let style = PythonStyle { item_separator, key_separator, ..Default::default() };
+    style.write(value).map_err(|cause| crate::Error::new(crate::ErrorKind::InvalidArgument, cause))
+}
+
+#[derive(Default)]
 struct PythonStyle {
     indent: Option<String>,
     item_separator: String,
@@ -45,6 +51,12 @@ struct PythonStyle {
 }
 
 impl PythonStyle {
+    fn write(self, json: &serde_json::Value) -> serde_json::Result<String> {
+        let mut text = Vec::new();
+        json.serialize(&mut Serializer::with_formatter(&mut text, self))?;
+        Ok(String::from_utf8_lossy(&text).into())
+    }
+
     fn new_line(&self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
         self.indent.as_ref().map_or(Ok(()), |indent| write!(out, "\n{}", indent.repeat(self.depth)))
     }

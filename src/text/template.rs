@@ -40,6 +40,11 @@ impl ChatTemplate {
         Ok(Self(environment(sources).map_err(|cause| error!(Template, "the chat template is not valid: {cause}"))))
     }
 
+    /// Whether the folder had none at all.
+    pub fn is_absent(&self) -> bool {
+        self.0.as_ref().is_ok_and(|environment| environment.templates().next().is_none())
+    }
+
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
         let environment = self.0.as_ref().map_err(Clone::clone)?;
         let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| !variables["tools"].is_null());

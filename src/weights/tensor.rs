@@ -53,6 +53,12 @@ impl Dtype {
     }
 }
 
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_uppercase())
+    }
+}
+
 /// Files are read, never mapped: one that shrinks is then an error and not a signal, and the process does not hold
 /// the weights twice.
 pub(super) enum Source {
@@ -117,7 +123,7 @@ impl Tensor {
     pub(crate) fn of_floats(self) -> Result<Self> {
         let Self { name, dtype, .. } = &self;
         let is_float = matches!(dtype, Dtype::Bf16 | Dtype::F16 | Dtype::F32);
-        ensure!(is_float, Unsupported, "tensor {name} is {dtype:?}; it must be BF16, F16 or F32");
+        ensure!(is_float, Unsupported, "tensor {name} is {dtype}; it must be BF16, F16 or F32");
         Ok(self)
     }
 

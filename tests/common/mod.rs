@@ -3,6 +3,8 @@
 // Each test program uses its own part of this.
 #![allow(dead_code)]
 
+pub mod generated;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
@@ -104,6 +106,10 @@ pub fn errors(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Vec<f64> {
 
 pub fn worst_error(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> f64 {
     errors(actual, expected).into_iter().fold(0.0, f64::max)
+}
+
+pub fn median_error(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> f64 {
+    *errors(actual, expected).select_nth_unstable_by(actual.len() / 2, f64::total_cmp).1
 }
 
 pub fn bits(values: &[f32]) -> &[u32] {

@@ -11,10 +11,12 @@ use parking_lot::Mutex;
 use tenon::Checkpoint;
 
 /// What Tenon reads. Repositories often hold the same weights in other formats too.
-const WANTED_FILES: [&str; 10] = [
+const WANTED_FILES: [&str; 12] = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -36,7 +38,8 @@ pub fn resolve(model: &Path) -> Result<PathBuf> {
     let (owner, repository) = split_id(name);
     let repository = HFClientSync::new()?.model(owner, repository);
     if let Ok(folder) = repository.snapshot_download().local_files_only(true).send()
-        && ["config.json", "tokenizer.json", "tokenizer_config.json"].iter().all(|file| folder.join(file).exists())
+        && ["config.json", "tokenizer_config.json"].iter().all(|file| folder.join(file).exists())
+        && ["tokenizer.json", "tiktoken.model"].iter().any(|file| folder.join(file).exists())
         && Checkpoint::open(&folder).is_ok()
     {
         return Ok(folder);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use tenon::{Device, Engine, EngineOptions, InstructionSet, Model, ModelOptions, Precision, Weights};
+use tenon::{Device, Engine, EngineOptions, Inspection, InstructionSet, Model, ModelOptions, Precision, Weights};
 
 use crate::hub;
 
@@ -62,12 +62,20 @@ impl ModelArguments {
 
     /// Starts the engine, and finds or downloads the model.
     pub fn prepare(&self) -> Result<Source> {
-        let engine = Engine::new(EngineOptions {
+        Ok(Source { engine: self.engine()?, folder: hub::resolve(&self.model)? })
+    }
+
+    /// Takes only a folder: a download would fetch the very weights that are not to be loaded.
+    pub fn inspect(&self) -> Result<Inspection> {
+        Ok(self.engine()?.inspect(&self.model, self.options())?)
+    }
+
+    fn engine(&self) -> Result<Engine> {
+        Ok(Engine::new(EngineOptions {
             device: self.device.into(),
             threads: self.threads.unwrap_or(0),
             instruction_set: self.instruction_set.map(Into::into),
-        })?;
-        Ok(Source { engine, folder: hub::resolve(&self.model)? })
+        })?)
     }
 }
 

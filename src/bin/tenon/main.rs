@@ -3,6 +3,7 @@
 mod bench;
 mod eval;
 mod hub;
+mod inspect;
 mod loading;
 mod run;
 
@@ -26,6 +27,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Measure what a weight format costs on your text: perplexity, and KL divergence from exact mode
     Eval(eval::Arguments),
+    /// Show a model folder's family, formats and the memory that it would need, without loading it
+    Inspect(inspect::Arguments),
     /// Download a model from the Hugging Face hub, and print its folder
     Download {
         /// A hub name such as HuggingFaceTB/SmolLM2-135M-Instruct
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),
+        Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Download { model } => hub::resolve(model.as_ref()).map(|folder| println!("{}", folder.display())),
     };
     match outcome {
