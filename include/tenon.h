@@ -62,10 +62,10 @@
 // Keep the checkpoint's values.
 #define TENON_WEIGHTS_STORED 0
 
-// Quantise the matrices at load, to about 8.1 bits a weight.
+// Quantise the unquantised matrices at load, to about 8.1 bits a weight.
 #define TENON_WEIGHTS_Q8 1
 
-// Quantise the matrices at load, to about 4.6 bits a weight.
+// Quantise the unquantised matrices at load, to about 4.6 bits a weight.
 #define TENON_WEIGHTS_Q4 2
 
 // Round activations and caches, within the documented quality budgets.
@@ -88,6 +88,9 @@ typedef struct tenon_engine tenon_engine;
 
 // Why a call failed. The caller owns it.
 typedef struct tenon_error tenon_error;
+
+// What a checkpoint is, and the memory that it would need.
+typedef struct tenon_inspection tenon_inspection;
 
 // A model's weights, and its tokenizer if it has one.
 typedef struct tenon_model tenon_model;
@@ -177,8 +180,33 @@ const char *tenon_error_message(const struct tenon_error *error);
 // Frees an error.
 void tenon_error_free(struct tenon_error *error);
 
+// Checks the config, tensor names and shapes of the folder at `path` as `tenon_model_load` does, and measures the
+// model for this engine and these options. Of the tensors, only vectors and single numbers are read.
+struct tenon_error *tenon_inspection_create(struct tenon_engine *engine,
+                                            const char *path,
+                                            const struct tenon_model_options *options,
+                                            struct tenon_inspection **out);
+
+// The config's `model_type`, such as "kimi_k3". Valid until the inspection is freed.
+const char *tenon_inspection_family(const struct tenon_inspection *inspection);
+
+// The formats of the matrices, the most used first, such as "MXFP4,BF16". Valid until the inspection is freed.
+const char *tenon_inspection_formats(const struct tenon_inspection *inspection);
+
+// The bytes that the loaded matrices would take.
+size_t tenon_inspection_weight_bytes(const struct tenon_inspection *inspection);
+
+// The bytes that each token would add to a sequence.
+size_t tenon_inspection_cache_bytes_per_token(const struct tenon_inspection *inspection);
+
+// The bytes of recurrent state that each sequence would have, whatever its length.
+size_t tenon_inspection_state_bytes(const struct tenon_inspection *inspection);
+
+// Frees an inspection.
+void tenon_inspection_free(struct tenon_inspection *inspection);
+
 // Loads the Hugging Face folder at `path`: `config.json` and safetensors files, and for the text calls
-// `tokenizer.json`. The files are not needed afterwards.
+// `tokenizer.json` or `tiktoken.model`. The files are not needed afterwards.
 struct tenon_error *tenon_model_load(struct tenon_engine *engine,
                                      const char *path,
                                      const struct tenon_model_options *options,
