@@ -52,9 +52,9 @@ pub enum Weights {
     /// The checkpoint's values.
     #[default]
     Stored,
-    /// Quantised at load to about 8.1 bits a weight.
+    /// What the checkpoint left unquantised is quantised at load, to about 8.1 bits a weight.
     Q8,
-    /// Quantised at load to about 4.6 bits a weight.
+    /// The same, to about 4.6 bits a weight.
     Q4,
 }
 

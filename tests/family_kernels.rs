@@ -3,11 +3,12 @@
 
 mod common;
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use common::generated::{Family, Generated, VOCAB};
 use common::*;
-use tenon::{Model, ModelOptions, Precision, Sequence, SequenceOptions, Weights};
+use tenon::{Dtype, Model, ModelFlow, ModelOptions, Precision, Sequence, SequenceOptions, Tensor, Weights};
 
 fn models(seeds: std::ops::Range<u64>) -> impl Iterator<Item = (u64, Generated)> {
     let families = [Family::Kimi, Family::Glm, Family::Deepseek];
@@ -99,5 +100,53 @@ fn a_call_that_ends_after_some_of_its_steps_leaves_no_trace() {
         assert!(catch_unwind(AssertUnwindSafe(|| sequence.prefill_with_logits(&tokens, give_up))).is_err());
         sequence.prefill(&tokens[7..40]).unwrap();
         assert_eq!(bits(&sequence.logits().unwrap()), bits(&start(&model, &tokens[..40]).logits().unwrap()));
+    }
+}
+
+/// The head of a Llama model stands for any linear layer.
+#[test]
+fn a_quantised_matrix_keeps_its_width_under_every_option() {
+    let shape = Shape { vocab: 128, hidden: 512, ..Shape::SMALL };
+    let tensor = |name: &str, dtype, dims: &[usize], bytes| {
+        (name.to_owned(), Tensor::from_bytes(name, dtype, dims, bytes).unwrap())
+    };
+    let filled = |leaf: &str, dtype, columns: usize, first: u8, count: u8| {
+        let bytes = random_tokens(8, 128 * columns, count.into()).into_iter().map(|byte| first + byte as u8).collect();
+        tensor(&format!("lm_head.{leaf}"), dtype, &[128, columns], bytes)
+    };
+    let one = |leaf: &str| tensor(&format!("lm_head.{leaf}"), Dtype::F32, &[], 1f32.to_le_bytes().into());
+    // Between them, the first two hold every scale and every code that is positive.
+    let heads = [
+        (
+            4.625,
+            vec![
+                filled("weight", Dtype::U8, 256, 0, 255),
+                filled("weight_scale", Dtype::E4M3, 32, 0, 127),
+                one("weight_scale_2"),
+            ],
+        ),
+        (8.25, vec![filled("weight", Dtype::E4M3, 512, 0, 127), one("weight_scale")]),
+        (4.625, vec![filled("weight_packed", Dtype::U8, 256, 0, 255), filled("weight_scale", Dtype::U8, 16, 120, 8)]),
+    ];
+    let flow = ModelFlow::from_json(&shape.config()).unwrap();
+    let build = |head: Vec<(String, Tensor)>| {
+        let body = shape
+            .values(8)
+            .into_iter()
+            .map(|(name, dims, values)| tensor(&name, Dtype::Bf16, &dims, shape.encode(&values)));
+        flow.build(&mut body.chain(head).collect::<HashMap<_, _>>()).unwrap()
+    };
+    let tokens = random_tokens(8, 20, shape.vocab);
+    for (bits, head) in heads {
+        let built = build(head);
+        let expected = logits_by_prefill(&reference().load_built(built.clone(), EXACT).unwrap(), &tokens);
+        for options in all_options() {
+            let model = engine().load_built(built.clone(), options).unwrap();
+            // An unquantised head is as large as the embedding, which is all that a step does not read.
+            let plain = engine().load_built(build(Vec::new()), options).unwrap().weight_bytes();
+            let head_bytes = model.weight_bytes().total - plain.per_step;
+            assert_eq!(8.0 * head_bytes as f64 / (128.0 * 512.0), bits, "{options:?}");
+            assert!(options != EXACT || worst_error(&logits_by_prefill(&model, &tokens), &expected) < 1e-5);
+        }
     }
 }

@@ -69,3 +69,26 @@ pub(crate) fn build(folder: &Path) -> Result<BuiltModel> {
     })?;
     Ok(built)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ModelOptions, Precision, Weights};
+
+    #[test]
+    fn quantising_spares_routers_gates_and_what_is_already_quantised() {
+        let built = build(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/glm5-next-ct"))).unwrap();
+        for (ending, weights, precision) in [
+            ("o_proj.weight", Weights::Q4, Precision::Fast),
+            ("shared_experts.down_proj.weight", Weights::Q4, Precision::Fast),
+            ("experts.3.down_proj.weight", Weights::Stored, Precision::Fast),
+            ("g_b_proj.weight", Weights::Stored, Precision::Fast),
+            ("mlp.gate.weight", Weights::Stored, Precision::Exact),
+            ("hc_ffn_fn", Weights::Stored, Precision::Exact),
+        ] {
+            let matrix = built.plan.matrices.iter().find(|matrix| matrix.parts[0].name().ends_with(ending)).unwrap();
+            let options = matrix.options(ModelOptions { weights: Weights::Q4, precision: Precision::Fast });
+            assert_eq!(options, ModelOptions { weights, precision }, "{ending}");
+        }
+    }
+}
