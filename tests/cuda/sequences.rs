@@ -128,3 +128,12 @@ fn running_out_of_device_memory_leaves_the_engine_usable() {
     drop(ballast);
     assert_eq!(logits_by_decode(&cuda.load_built(SMALL.build(3), EXACT).unwrap(), &tokens), expected);
 }
+
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn families_without_kernels_are_refused() {
+    let (_shared, cuda) = shared_cuda();
+    for name in ["kimi-k3", "glm5-next-nvfp4", "deepseek-v3"] {
+        assert_fails(cuda.load(fixture(name), EXACT), ErrorKind::Unsupported, &["CUDA has no kernels", "CPU"]);
+    }
+}

@@ -45,6 +45,7 @@ impl Backend for Cuda {
     }
 
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
+        program::check_supported(plan)?;
         let (quantised, done) = match options.weights {
             Weights::Stored => (None, 0.0),
             weights => (Some(self.quantiser.quantise(plan, weights, &mut |share| progress(0.75 * share))?), 0.75),

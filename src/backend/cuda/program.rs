@@ -18,7 +18,7 @@ use crate::backend::cpu::Quantised;
 use crate::backend::{Program, Progress, Span, WeightBytes};
 use crate::cache::KvDtype;
 use crate::error::{bail, ensure};
-use crate::plan::{Attention, BufferId, Epilogue, Linear, MatrixId, Op, Plan};
+use crate::plan::{Attention, BufferId, Epilogue, Linear, MatrixId, Op, Plan, Rounding};
 use crate::{ModelOptions, Precision, Result, Weights};
 
 enum Instruction {
@@ -40,6 +40,20 @@ pub(super) struct CudaProgram {
     output_width: usize,
     /// Decode steps, captured when a shape first occurs.
     graphs: Mutex<HashMap<Shape, Graph>>,
+}
+
+/// Refuses what has no kernel, before any weight is read.
+pub(super) fn check_supported(plan: &Plan) -> Result<()> {
+    let has_kernel = |op: &Op| match op {
+        Op::Linear(op) => matches!(op.epilogue, Epilogue::Store | Epilogue::Add | Epilogue::SwiGlu),
+        other => matches!(other, Op::Embed { .. } | Op::Attention(_) | Op::KeepOutputRows),
+    };
+    let is_plain = plan.ops.iter().all(has_kernel) && plan.matrices.iter().all(|m| m.rounding == Rounding::Any);
+    ensure!(is_plain, Unsupported, "CUDA has no kernels for experts, latent or delta attention: use the CPU");
+    match plan.matrices.iter().find(|matrix| matrix.dtype().is_coded()) {
+        Some(matrix) => bail!(Unsupported, "CUDA has no kernels for the FP8 or FP4 weights of {matrix}: use the CPU"),
+        None => Ok(()),
+    }
 }
 
 /// Attention's inputs and the plan's output go from a product's epilogue straight to where they are needed, so these
@@ -69,7 +83,7 @@ fn bypassed_buffers(plan: &Plan) -> Result<Vec<BufferId>> {
             Op::Linear(op) if is_fused => vec![op.input],
             Op::Linear(op) => vec![op.input, op.output],
             Op::Attention(op) => vec![op.output],
-            Op::KeepOutputRows => vec![],
+            _ => vec![],
         };
         if let Some(buffer) = used.into_iter().find(|buffer| bypassed.contains(buffer)) {
             bail!(Unsupported, "on CUDA the buffer {} cannot have a second use", plan.buffers[buffer.0].name);
@@ -118,6 +132,7 @@ impl Lowering<'_> {
             (_, Epilogue::Store) => (Finish::Store, RowOrder::Plain),
             (_, Epilogue::Add) => (Finish::Add, RowOrder::Plain),
             (_, Epilogue::SwiGlu) => (Finish::SwiGlu, RowOrder::Gated),
+            (_, other) => unreachable!("{other:?} was refused"),
         };
         Target { finish, order, output, turns: self.turns, cache }
     }
@@ -138,6 +153,7 @@ impl Lowering<'_> {
             }
             Op::Attention(op) => Instruction::Attention(self.attention(op).into()),
             Op::KeepOutputRows => Instruction::Keep(Keep::new(&self.work, &self.buffers)?),
+            _ => unreachable!("the operation was refused"),
         })
     }
 }

@@ -137,7 +137,7 @@ fn pack_stored(matrix: &Matrix, rows: &[Option<usize>], dtype: Dtype, columns: u
                 halves.iter_mut().zip(&values).for_each(|(half, value)| *half = (value.to_bits() >> 16) as u16)
             }
             Dtype::F16 => cast_slice_mut::<_, f16>(&mut halves).convert_from_f32_slice(&values),
-            Dtype::F32 => (),
+            _ => (),
         }
         out.extend_from_slice(if dtype == Dtype::F32 { cast_slice(&values) } else { cast_slice(&halves) });
     }

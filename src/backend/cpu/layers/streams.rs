@@ -56,7 +56,7 @@ impl Stream<'_> {
         let row = unsafe { self.latents.slice(at, length) };
         match self.dtype {
             KvDtype::F32 => row.copy_from_slice(bytemuck::cast_slice(values)),
-            KvDtype::I16 => bytemuck::cast_slice_mut::<_, f16>(row).convert_from_f32_slice(values),
+            _ => bytemuck::cast_slice_mut::<_, f16>(row).convert_from_f32_slice(values),
         }
     }
 

@@ -59,7 +59,7 @@ impl Blas {
             Dtype::Bf16 => (Type::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F),
             Dtype::F16 => (Type::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F),
             // Pedantic, so that no setting of the environment brings TF32 in.
-            Dtype::F32 => (Type::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_PEDANTIC),
+            _ => (Type::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_PEDANTIC),
         };
         // cuBLASLt counts by columns, so it sees each of our matrices transposed.
         let layout = |kind, width: usize, height: usize| {
