@@ -67,18 +67,10 @@ impl Sequence {
     /// Appends `tokens`.
     pub fn prefill(&mut self, tokens: &[u32]) -> Result<()> {
         self.check(tokens)?;
-        for (position, piece) in steps(self.len(), tokens, self.model.0.program.max_step_tokens()) {
-            let is_last = position + piece.len() == self.len() + tokens.len();
-            let state = self.state.as_mut().map(|state| state.step(position == self.cache.len()));
-            let (kv, output) = (self.cache.memory_mut(), &mut *self.next_logits);
-            self.model.0.program.run(&mut [Span {
-                tokens: piece,
-                position,
-                kv,
-                state,
-                outputs: is_last.into(),
-                output,
-            }])?;
+        let (model, end) = (self.model.clone(), self.len() + tokens.len());
+        for (position, piece) in steps(self.len(), tokens, model.0.program.max_step_tokens()) {
+            let outputs = usize::from(position + piece.len() == end);
+            model.0.program.run(&mut [Span { outputs, ..self.span(position, piece) }])?;
         }
         self.commit(tokens.len());
         Ok(())
@@ -89,23 +81,13 @@ impl Sequence {
         self.check(tokens)?;
         let (model, vocab_size) = (self.model.clone(), self.model.vocab_size());
         let mut rows = model.engine().allocator().allocate(4 * vocab_size * tokens.len().min(MAX_STEP_TOKENS))?;
-        let (last, earlier) = (&tokens[tokens.len() - 1..], &tokens[..tokens.len() - 1]);
+        let (earlier, last) = tokens.split_at(tokens.len() - 1);
         for (position, piece) in steps(self.len(), earlier, MAX_STEP_TOKENS) {
-            let state = self.state.as_mut().map(|state| state.step(position == self.cache.len()));
-            let (kv, outputs) = (self.cache.memory_mut(), piece.len());
-            model.0.program.run(&mut [Span { tokens: piece, position, kv, state, outputs, output: &mut *rows }])?;
+            let outputs = piece.len();
+            model.0.program.run(&mut [Span { outputs, output: &mut *rows, ..self.span(position, piece) }])?;
             rows.floats(0..outputs * vocab_size)?.chunks_exact(vocab_size).for_each(&mut visit);
         }
-        let state = self.state.as_mut().map(|state| state.step(earlier.is_empty()));
-        let (position, kv) = (self.cache.len() + earlier.len(), self.cache.memory_mut());
-        model.0.program.run(&mut [Span {
-            tokens: last,
-            position,
-            kv,
-            state,
-            outputs: 1,
-            output: &mut *self.next_logits,
-        }])?;
+        model.0.program.run(&mut [self.span(self.len() + earlier.len(), last)])?;
         visit(&self.next_logits.floats(0..vocab_size)?);
         self.commit(tokens.len());
         Ok(())
@@ -129,14 +111,10 @@ impl Sequence {
             sequence.check(&[*token]).map_err(|error| error.context(format_args!("sequence {index}")))?;
         }
         for (sequences, tokens) in sequences.chunks_mut(MAX_STEP_TOKENS).zip(tokens.chunks(MAX_STEP_TOKENS)) {
-            let spans = sequences.iter_mut().zip(tokens.chunks(1)).map(|(sequence, tokens)| Span {
-                tokens,
-                position: sequence.len(),
-                kv: sequence.cache.memory_mut(),
-                state: sequence.state.as_mut().map(|state| state.step(true)),
-                outputs: 1,
-                output: &mut *sequence.next_logits,
-            });
+            let spans = sequences
+                .iter_mut()
+                .zip(tokens.chunks(1))
+                .map(|(sequence, token)| sequence.span(sequence.len(), token));
             model.0.program.run(&mut spans.collect::<arrayvec::ArrayVec<_, MAX_STEP_TOKENS>>())?;
         }
         sequences.iter_mut().for_each(|sequence| sequence.commit(1));
@@ -164,6 +142,12 @@ impl Sequence {
         ensure!(!tokens.is_empty(), InvalidArgument, "there are no tokens to append");
         self.cache.ensure_room(tokens.len())?;
         check_tokens(tokens, self.model.vocab_size())
+    }
+
+    /// A step's share of this sequence, which asks for the logits after its last token.
+    fn span<'a>(&'a mut self, position: usize, tokens: &'a [u32]) -> Span<'a> {
+        let state = self.state.as_mut().map(|state| state.step(position == self.cache.len()));
+        Span { tokens, position, kv: self.cache.memory_mut(), state, outputs: 1, output: &mut *self.next_logits }
     }
 
     fn commit(&mut self, tokens: usize) {

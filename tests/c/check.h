@@ -27,14 +27,18 @@ static inline void expect(tenon_error *error, uint32_t code, const char *cause, 
 }
 
 // Frees the engine's handle at once: the model must keep it alive.
-static inline tenon_model *load(const char *folder, uint32_t weights, uint32_t precision) {
+static inline tenon_model *load_on(uint32_t device, const char *folder, uint32_t weights, uint32_t precision) {
     tenon_engine *engine;
     tenon_model *model;
     tenon_model_options options = {.size = sizeof options, .weights = weights, .precision = precision};
-    OK(tenon_engine_create(NULL, &engine));
+    OK(tenon_engine_create(&(tenon_engine_options){.size = sizeof(tenon_engine_options), .device = device}, &engine));
     OK(tenon_model_load(engine, folder, &options, &model));
     tenon_engine_free(engine);
     return model;
+}
+
+static inline tenon_model *load(const char *folder, uint32_t weights, uint32_t precision) {
+    return load_on(TENON_DEVICE_AUTO, folder, weights, precision);
 }
 
 static inline tenon_sequence *start(tenon_model *model, size_t max_tokens) {

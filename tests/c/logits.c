@@ -1,4 +1,6 @@
-// Exact logits are within 1e-4 of transformers' at every position, and every way of getting there has the same bits.
+// Exact logits are within 1e-4 of transformers' at every position, and on the CPU every way of getting there has
+// the same bits.
+//   logits FIXTURE [cuda]
 #include <math.h>
 
 #include "check.h"
@@ -27,10 +29,10 @@ static double relative_error(const float *actual, const float *expected, size_t 
     return sqrt(miss / size);
 }
 
-static void run(const char *folder, uint32_t weights, uint32_t precision) {
+static void run(uint32_t device, const char *folder, uint32_t weights, uint32_t precision) {
     static float expected[TOKENS * MAX_VOCAB];
     int32_t tokens[TOKENS];
-    tenon_model *model = load(folder, weights, precision);
+    tenon_model *model = load_on(device, folder, weights, precision);
     size_t vocab = tenon_model_vocab_size(model);
     CHECK(vocab <= MAX_VOCAB);
     read_tensor(folder, "\"tokens\"", tokens, sizeof tokens);
@@ -42,10 +44,11 @@ static void run(const char *folder, uint32_t weights, uint32_t precision) {
         OK(tenon_prefill(prefilled, tokens, at + 1));
         OK(tenon_decode(decoded, tokens[at]));
         OK(tenon_decode_batch(batch, (int32_t[]){tokens[TOKENS - 1 - at], tokens[at]}, 2));
-        CHECK(same_logits(prefilled, decoded) && same_logits(prefilled, batch[1]));
-        if (weights == TENON_WEIGHTS_STORED && precision == TENON_PRECISION_EXACT) {
+        CHECK(device == TENON_DEVICE_CUDA || (same_logits(prefilled, decoded) && same_logits(prefilled, batch[1])));
+        tenon_sequence *ways[] = {prefilled, decoded, batch[1]};
+        for (int way = 0; way < 3 && weights == TENON_WEIGHTS_STORED && precision == TENON_PRECISION_EXACT; way++) {
             float logits[MAX_VOCAB];
-            OK(tenon_sequence_logits(decoded, logits, vocab));
+            OK(tenon_sequence_logits(ways[way], logits, vocab));
             CHECK(relative_error(logits, expected + at * vocab, vocab) < 1e-4);
         }
         tenon_sequence_free(prefilled);
@@ -57,10 +60,14 @@ static void run(const char *folder, uint32_t weights, uint32_t precision) {
 }
 
 int main(int argc, char **argv) {
+    if (argc == 3 && strcmp(argv[2], "cuda") == 0) {
+        run(TENON_DEVICE_CUDA, argv[1], TENON_WEIGHTS_STORED, TENON_PRECISION_EXACT);
+        return 0;
+    }
     CHECK(argc == 2);
     for (uint32_t weights = TENON_WEIGHTS_STORED; weights <= TENON_WEIGHTS_Q4; weights++) {
-        run(argv[1], weights, TENON_PRECISION_EXACT);
-        run(argv[1], weights, TENON_PRECISION_FAST);
+        run(TENON_DEVICE_CPU, argv[1], weights, TENON_PRECISION_EXACT);
+        run(TENON_DEVICE_CPU, argv[1], weights, TENON_PRECISION_FAST);
     }
     return 0;
 }
