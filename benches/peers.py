@@ -3,7 +3,8 @@
 
 The peers are built beforehand. MODELS holds a Hugging Face folder for each model that a case names (1.7B, 360M,
 135M), and GGUF holds their conversions as MODEL-TYPE.gguf, such as 1.7B-Q4_0.gguf. Every type of a size that is
-there is tried, and the fastest counts. Each round runs every program once; a figure is the median over the rounds.
+there is tried, and the fastest counts. Each round runs every program once. A figure is a program's best
+round, and the last column is the ratio of medians: where the two differ, the machine was disturbed.
 """
 
 import argparse
@@ -88,11 +89,12 @@ def compare(case: Case, runners: dict[str, Callable[[], Rates]], rounds: int) ->
             for work, rate in rates.items():
                 samples[work][name].append(rate)
     for work, by_name in samples.items():
-        medians = {name: statistics.median(rates) for name, rates in by_name.items()}
-        ours = medians.pop("Tenon")
-        best = [max((rate, name) for name, rate in medians.items() if name.startswith(peer)) for peer in PEER_FLAGS]
+        ours = by_name.pop("Tenon")
+        best = [max((max(rates), name) for name, rates in by_name.items() if name.startswith(p)) for p in PEER_FLAGS]
         peers = " | ".join(f"{rate:.1f} ({name.split()[1]})" for rate, name in best)
-        print(f"| {case.describe(work)} | {ours:.1f} | {peers} | {ours / max(best)[0]:.2f}x |", flush=True)
+        by_median = statistics.median(ours) / max(map(statistics.median, by_name.values()))
+        ratios = f"{max(ours) / max(best)[0]:.2f}x | {by_median:.2f}x"
+        print(f"| {case.describe(work)} | {max(ours):.1f} | {peers} | {ratios} |", flush=True)
 
 
 def main() -> None:
@@ -111,7 +113,7 @@ def main() -> None:
         speed = Path(scratch) / "speed"
         link = (f"-L{library}", f"-Wl,-rpath,{library}", "-ltenon")
         output_of("cc", "-O2", f"-I{ROOT / 'include'}", ROOT / "benches/speed.c", *link, "-o", speed)
-        print("| Work | Tenon | llama.cpp | ik_llama.cpp | Over the faster |\n|---|---|---|---|---|")
+        print("| Work | Tenon | llama.cpp | ik_llama.cpp | Over the faster | By medians |\n|---|---|---|---|---|---|")
         for case in (CASES[name] for name in arguments.cases):
             runners: dict[str, Callable[[], Rates]] = {
                 "Tenon": partial(run_tenon, speed, arguments.models / case.model, arguments.threads, case)
