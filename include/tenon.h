@@ -74,7 +74,7 @@
 // Compute and cache in 32-bit floats.
 #define TENON_PRECISION_EXACT 1
 
-// The text continues a sequence, so it gets no start token.
+// The text continues a sequence, so it gets no start token and no leading space.
 #define TENON_TOKENIZE_CONTINUATION 1
 
 // Text such as "<|im_end|>" becomes its control token instead of staying text. Not for text from users.
@@ -309,7 +309,7 @@ size_t tenon_text_length(const struct tenon_text *text);
 // Frees a text.
 void tenon_text_free(struct tenon_text *text);
 
-// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens.
+// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens, if their bytes are UTF-8.
 struct tenon_error *tenon_detokenizer_create(const struct tenon_model *model, struct tenon_detokenizer **out);
 
 // Gives the text that `token` completes. It is empty while a character is unfinished.

@@ -200,9 +200,12 @@ fn a_snapshot_of_links_under_any_name_loads_and_is_not_needed_afterwards() {
 fn end_tokens_are_the_union_of_three_files_and_sampling_comes_from_one() {
     let folder = copy_of(&["llama32", "byte-fallback-tokenizer"]);
     let generation =
-        json!({"eos_token_id": [7, 9], "do_sample": true, "temperature": 0.5, "top_p": 0.75, "top_k": null});
+        json!({"eos_token_id": [7, 9], "do_sample": true, "temperature": 0.5, "top_p": 0.75, "min_p": null});
     fs::write(folder.path().join("generation_config.json"), generation.to_string()).unwrap();
     let model = load(&folder).unwrap();
     assert_eq!((0..256).filter(|&token| model.is_end_token(token)).collect::<Vec<_>>(), [2, 7, 9, 251]);
-    assert_eq!(model.default_sampling(), tenon::Sampling { temperature: 0.5, top_p: 0.75, ..Default::default() });
+    assert_eq!(
+        model.default_sampling(),
+        tenon::Sampling { temperature: 0.5, top_k: 50, top_p: 0.75, ..Default::default() }
+    );
 }

@@ -177,3 +177,61 @@ fn bad_chats_and_templates_name_their_cause() {
     assert_fails(bare.encode_chat(&ask("")), Unsupported, &["no chat template"]);
     assert_fails(engine().load(fixture("llama32"), EXACT).unwrap().tokenizer(), Unsupported, &["tokenizer.json"]);
 }
+
+#[test]
+fn a_role_or_removed_white_space_cannot_spell_a_control_token() {
+    let tokenizer =
+        with_template("{% for m in messages %}<{{ m.role }}>{{ m.content | replace('\\r', '') }}{% endfor %}");
+    let chat = json!([{"role": "/s", "content": "</\rs>"}]).to_string();
+    assert_eq!(tokenizer.render_chat(&chat).unwrap(), "</s></s>");
+    assert!(!tokenizer.encode_chat(&chat).unwrap().contains(&2));
+}
+
+#[test]
+fn a_token_that_the_config_names_is_a_control_token() {
+    let tokenizer = small_with(|folder| {
+        edit_json(folder.join("tokenizer.json"), |json| json["added_tokens"][2]["special"] = json!(false));
+    });
+    assert!(!tokenizer.encode_chat(&ask("</s>")).unwrap().contains(&2));
+}
+
+#[test]
+fn a_continuation_gains_no_space() {
+    for (tokenizer, _) in both() {
+        let mut tokens = tokenizer.encode("he", TextOptions::default()).unwrap();
+        tokens.extend(tokenizer.encode("llo", TextOptions { continuation: true, ..Default::default() }).unwrap());
+        assert_eq!(tokenizer.decode(&tokens).unwrap(), "hello");
+    }
+}
+
+#[test]
+fn null_fields_are_absent_and_floats_keep_their_digits() {
+    let tokenizer = with_template("{{ messages[0] | tojson }}");
+    let chat = r#"[{"role": "user", "tool_calls": null, "x": 0.9296156459322389}]"#;
+    assert_eq!(tokenizer.render_chat(chat).unwrap(), r#"{"role": "user", "x": 0.9296156459322389}"#);
+    let open = r#"{"messages": [{"role": "user"}], "continue_final_message": true}"#;
+    assert_fails(tokenizer.render_chat(open), Unsupported, &["continue_final_message"]);
+}
+
+#[test]
+fn deep_chats_and_endless_macros_spare_a_small_stack() {
+    let (plain, endless) = (small_with(|_| ()), with_template("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"));
+    let deep = format!(r#"[{{"role": "user", "content": "", "x": {}1{}}}]"#, r#"{"x":"#.repeat(120), "}".repeat(120));
+    let work = move || {
+        assert_eq!(plain.encode_chat(&deep).unwrap(), plain.encode_chat(&ask("")).unwrap());
+        assert_fails(endless.encode_chat(&ask("")), Template, &["recursion"]);
+    };
+    std::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_long_run_of_replacement_characters_keeps_streaming() {
+    for (tokenizer, _) in both() {
+        let text = "\u{fffd}".repeat(500);
+        let mut stream = tokenizer.detokenizer();
+        let tokens = tokenizer.encode(&text, TextOptions::default()).unwrap();
+        let shown: String = tokens.into_iter().map(|token| stream.push(token).unwrap()).collect();
+        assert!(shown.chars().count() > 450);
+        assert_eq!(shown + &stream.finish().unwrap(), text);
+    }
+}

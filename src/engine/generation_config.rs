@@ -7,6 +7,9 @@ use serde::Deserialize;
 use super::Sampling;
 use crate::{Result, Tokenizer, files};
 
+/// As in transformers.
+const DEFAULT_TOP_K: usize = 50;
+
 #[derive(Debug, Clone, Default)]
 pub(super) struct GenerationConfig {
     pub end_tokens: Vec<u32>,
@@ -56,9 +59,10 @@ impl GenerationConfig {
         end_tokens.extend(tokenizer.and_then(Tokenizer::end_token));
         end_tokens.sort_unstable();
         end_tokens.dedup();
+        let samples = saved.do_sample == Some(true);
         let sampling = Sampling {
-            temperature: if saved.do_sample == Some(true) { saved.temperature.unwrap_or(1.0) } else { 0.0 },
-            top_k: saved.top_k.and_then(|k| k.try_into().ok()).unwrap_or(0),
+            temperature: if samples { saved.temperature.unwrap_or(1.0) } else { 0.0 },
+            top_k: saved.top_k.map_or(if samples { DEFAULT_TOP_K } else { 0 }, |k| k.try_into().unwrap_or(0)),
             top_p: saved.top_p.unwrap_or(1.0),
             min_p: saved.min_p.unwrap_or(0.0),
             seed: None,

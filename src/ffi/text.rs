@@ -11,7 +11,7 @@ use super::model::tenon_model;
 use crate::error::ensure;
 use crate::{Detokenizer, Result, TextOptions, Tokenizer};
 
-/// The text continues a sequence, so it gets no start token.
+/// The text continues a sequence, so it gets no start token and no leading space.
 pub const TENON_TOKENIZE_CONTINUATION: u32 = 1;
 /// Text such as "<|im_end|>" becomes its control token instead of staying text. Not for text from users.
 pub const TENON_TOKENIZE_CONTROL_TOKENS: u32 = 2;
@@ -138,7 +138,7 @@ pub extern "C" fn tenon_text_free(text: Option<Box<tenon_text>>) {
     free(text);
 }
 
-/// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens.
+/// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens, if their bytes are UTF-8.
 #[unsafe(no_mangle)]
 pub extern "C" fn tenon_detokenizer_create(
     model: Option<&tenon_model>,

@@ -4,10 +4,13 @@
 //! a string, which the next string could complete. What is still spelled whole after rendering is the template's own.
 
 use aho_corasick::{AhoCorasick, BuildError, MatchKind};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// A Unicode noncharacter. Where the user's text has one itself, it is doubled.
 pub(super) const MARK: char = '\u{fdd0}';
+
+/// Roles that some template rightly turns into a control token.
+const ROLES: [&str; 8] = ["system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"];
 
 pub(super) struct ControlTokens {
     /// Sorted.
@@ -26,8 +29,22 @@ impl ControlTokens {
         Ok(Self { spellings, finder, starts_with_byte })
     }
 
+    /// Marks a chat's variables, and any unusual role that `'<|' + role + '|>'` could make a control token of.
+    pub fn mark_chat(&self, variables: Map<String, Value>) -> Map<String, Value> {
+        let mut variables: Map<_, _> = variables.into_iter().map(|(key, value)| (key, self.mark_all(value))).collect();
+        for message in variables.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten() {
+            if let Some(Value::String(role)) = message.get_mut("role") {
+                let name = role.trim().to_lowercase();
+                if !ROLES.contains(&&*name) && self.spellings.iter().any(|token| token.to_lowercase().contains(&name)) {
+                    role.push(MARK);
+                }
+            }
+        }
+        variables
+    }
+
     /// Marks every string and key.
-    pub fn mark_all(&self, value: Value) -> Value {
+    fn mark_all(&self, value: Value) -> Value {
         match value {
             Value::String(text) => self.mark(&text).into(),
             Value::Array(items) => items.into_iter().map(|item| self.mark_all(item)).collect(),
@@ -37,29 +54,30 @@ impl ControlTokens {
     }
 
     fn mark(&self, text: &str) -> String {
-        // Templates trim, which could bring a cut spelling up to whatever follows.
-        let end = text.trim_end().len();
         let mut marked = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
             marked.push(character);
             let could_start = self.starts_with_byte[usize::from(text.as_bytes()[at])];
-            if character == MARK || could_start && self.starts_at(&text[at..], end.saturating_sub(at)) {
+            if character == MARK || could_start && self.starts_at(&text[at..]) {
                 marked.push(MARK);
             }
         }
         marked
     }
 
-    /// Whether `text` starts with a spelling, or a spelling starts with its first `visible` bytes.
-    fn starts_at(&self, text: &str, visible: usize) -> bool {
+    /// Whether `text` starts with a spelling, or with part of one that ends where the text or a word does: a
+    /// template may join strings, and remove white space.
+    fn starts_at(&self, text: &str) -> bool {
         let mut candidates = self.spellings.as_slice();
         for (index, byte) in text.bytes().enumerate() {
             let first = candidates.partition_point(|spelling| spelling.as_bytes()[index] < byte);
             let end = candidates.partition_point(|spelling| spelling.as_bytes()[index] <= byte);
             candidates = &candidates[first..end];
+            let is_cut =
+                || text.get(index + 1..).is_some_and(|rest| rest.chars().next().is_none_or(char::is_whitespace));
             match candidates.first() {
                 None => return false,
-                Some(shortest) if shortest.len() == index + 1 || visible == index + 1 => return true,
+                Some(shortest) if shortest.len() == index + 1 || is_cut() => return true,
                 Some(_) => {}
             }
         }

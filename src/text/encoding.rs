@@ -70,6 +70,19 @@ impl Encoding {
         Ok(tokens.into_iter().map(u32::from).collect())
     }
 
+    /// Tokenizers of Llama 2's kind put a space before a text. They never merge a line feed, so one can stand in for
+    /// what came before, and take that space.
+    pub fn encode_continuation(&self, text: &str, control_tokens: bool) -> Result<Vec<u32>> {
+        let line_feed = self.encode("\n", false, false)?;
+        if line_feed.len() > 1 {
+            let tokens = self.encode(&format!("\n{text}"), false, control_tokens)?;
+            if let Some(rest) = tokens.strip_prefix(&line_feed[..]) {
+                return Ok(rest.into());
+            }
+        }
+        self.encode(text, false, control_tokens)
+    }
+
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         match self {
             Self::Json(model) => {

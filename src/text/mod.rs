@@ -1,5 +1,6 @@
 //! Text to tokens and back: the model's tokenizer and its chat template.
 
+mod chat;
 mod control;
 mod detokenizer;
 mod encoding;
@@ -18,17 +19,20 @@ use encoding::Encoding;
 use serde_json::{Map, Value};
 use template::ChatTemplate;
 
-use crate::error::{bail, ensure, error};
+use crate::error::{ensure, error};
 use crate::numbers::check_tokens;
-use crate::{Result, files};
+use crate::{Error, Result, files, panics};
 
 /// The most text that one call takes or a template may write: about sixteen million tokens.
 const MAX_TEXT_BYTES: usize = 64 << 20;
 
+/// Reserved, and touched only as far as needed.
+const CHAT_STACK_BYTES: usize = 64 << 20;
+
 /// How [`Tokenizer::encode`] reads a text. The default suits a whole raw prompt from an untrusted source.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TextOptions {
-    /// The text continues a sequence, so it gets no start token.
+    /// The text continues a sequence, so it gets no start token and no leading space.
     pub continuation: bool,
     /// Text such as `<|im_end|>` becomes its control token instead of staying text.
     pub control_tokens: bool,
@@ -67,12 +71,8 @@ impl Tokenizer {
             .map_err(|cause| error!(InvalidModel, "the control tokens of {}: {cause}", folder.display()))?;
 
         let older = files::read_optional_json(&folder.join("special_tokens_map.json"))?;
-        let mut named_tokens = Map::new();
-        for (key, value) in [&older, &config].into_iter().filter_map(Value::as_object).flatten() {
-            if let Some(text) = value.as_str().or(value["content"].as_str()).filter(|_| key.ends_with("_token")) {
-                named_tokens.insert(key.clone(), text.into());
-            }
-        }
+        let named = [&older, &config].into_iter().flat_map(vocabulary::named_tokens);
+        let named_tokens = named.map(|(key, text)| (key.clone(), text.into())).collect();
         let template = ChatTemplate::from_folder(folder, &config)?;
         let has_tags = xtml::CONTROL_TOKENS.iter().all(|tag| model.control_id(tag).is_some());
         let uses_xtml = template.is_absent() && has_tags && matches!(model, Encoding::Tiktoken(_));
@@ -84,7 +84,10 @@ impl Tokenizer {
         check_length(text)?;
         let start = self.0.named_tokens.get("bos_token").and_then(Value::as_str);
         let has_start = options.control_tokens && start.is_some_and(|start| text.starts_with(start));
-        self.0.model.encode(text, !options.continuation && !has_start, options.control_tokens)
+        if options.continuation {
+            return self.0.model.encode_continuation(text, options.control_tokens);
+        }
+        self.0.model.encode(text, !has_start, options.control_tokens)
     }
 
     /// The tokens of a conversation, in the model's own template, ending where the assistant's answer begins.
@@ -94,7 +97,12 @@ impl Tokenizer {
     pub fn encode_chat(&self, chat: &str) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         for (text, trusted) in self.chat_pieces(chat)? {
-            tokens.extend(self.0.model.encode(&text, false, trusted)?);
+            let model = &self.0.model;
+            tokens.extend(if tokens.is_empty() {
+                model.encode(&text, false, trusted)
+            } else {
+                model.encode_continuation(&text, trusted)
+            }?);
         }
         Ok(tokens)
     }
@@ -122,23 +130,21 @@ impl Tokenizer {
     /// Pieces of text, each with whether its control tokens are real.
     fn chat_pieces(&self, chat: &str) -> Result<Vec<(String, bool)>> {
         check_length(chat)?;
-        let chat: Value =
-            serde_json::from_str(chat).map_err(|cause| error!(InvalidArgument, "the chat is not JSON: {cause}"))?;
-        let chat = if self.0.uses_xtml { chat } else { self.0.control.mark_all(chat) };
-        let given = match chat {
-            Value::Array(messages) => Map::from_iter([("messages".into(), messages.into())]),
-            Value::Object(variables) => variables,
-            _ => bail!(InvalidArgument, "the chat must be a list of messages, or an object with \"messages\""),
-        };
-        let Some(messages) = given.get("messages").and_then(Value::as_array).filter(|list| !list.is_empty()) else {
-            bail!(InvalidArgument, "the chat has no list of messages, or an empty one");
-        };
-        if let Some(index) = messages.iter().position(|message| !message["role"].is_string()) {
-            bail!(InvalidArgument, "message {index} has no \"role\"");
-        }
+        // JSON and templates recurse, and the caller's stack may be small.
+        std::thread::scope(|scope| {
+            let builder = std::thread::Builder::new().name("tenon-chat".into()).stack_size(CHAT_STACK_BYTES);
+            let thread = builder.spawn_scoped(scope, || panics::contain(|| self.render_pieces(chat)));
+            let thread = thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread for the chat: {cause}"))?;
+            thread.join().unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
+        })
+    }
+
+    fn render_pieces(&self, chat: &str) -> Result<Vec<(String, bool)>> {
+        let mut given = chat::parse(chat)?;
         if self.0.uses_xtml {
-            return xtml::render(&given, messages);
+            return xtml::render(&given, given["messages"].as_array().map_or(&[], Vec::as_slice));
         }
+        given = self.0.control.mark_chat(given);
         let mut variables = self.0.named_tokens.clone();
         variables.extend([("tools", Value::Null), ("documents", Value::Null)].map(|(key, value)| (key.into(), value)));
         variables.insert("add_generation_prompt".into(), true.into());

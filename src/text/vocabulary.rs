@@ -4,20 +4,40 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::{Result, files};
 
 /// `config` is the folder's `tokenizer_config.json`.
 pub(super) fn read(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer> {
-    let source = if matches!(config["tokenizer_class"].as_str(), Some("LlamaTokenizer" | "LlamaTokenizerFast")) {
-        with_spacing_of(config, files::read_json(path)?).to_string()
-    } else {
-        files::read_text(path)?
-    };
+    let mut json: Value = files::read_json(path)?;
+    ensure!(json.is_object(), InvalidModel, "{} is not a tokenizer", path.display());
+    if matches!(config["tokenizer_class"].as_str(), Some("LlamaTokenizer" | "LlamaTokenizerFast")) {
+        json = with_spacing_of(config, json);
+    }
+    mark_named_tokens(config, &mut json);
+    let source = json.to_string();
+    drop(json);
     let tokenizer = tokenizers::from_str(&source).map_err(|cause| error!(InvalidModel, "{}: {cause}", path.display()));
     drop(source);
     release_freed_memory();
     tokenizer
+}
+
+/// The text of each `bos_token` and its like in a config.
+pub(super) fn named_tokens(config: &Value) -> impl Iterator<Item = (&String, &str)> {
+    let named = config.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
+    named.filter_map(|(key, value)| Some((key, value.as_str().or(value["content"].as_str())?)))
+}
+
+/// A token that the config names, or calls special, is a control token whatever the file says.
+fn mark_named_tokens(config: &Value, tokenizer: &mut Value) {
+    for token in tokenizer.get_mut("added_tokens").and_then(Value::as_array_mut).into_iter().flatten() {
+        let is_named = named_tokens(config).any(|(_, text)| token["content"] == text);
+        let is_special = config["added_tokens_decoder"][token["id"].to_string()]["special"] == true;
+        if let Some(special) = token.get_mut("special").filter(|_| is_named || is_special) {
+            *special = true.into();
+        }
+    }
 }
 
 /// Llama 2's class decides from its config where a word's leading space is added, whatever the file says.

@@ -37,11 +37,9 @@ pub fn resolve(model: &Path) -> Result<PathBuf> {
     };
     let (owner, repository) = split_id(name);
     let repository = HFClientSync::new()?.model(owner, repository);
-    if let Ok(folder) = repository.snapshot_download().local_files_only(true).send()
-        && ["config.json", "tokenizer_config.json"].iter().all(|file| folder.join(file).exists())
-        && ["tokenizer.json", "tiktoken.model"].iter().any(|file| folder.join(file).exists())
-        && Checkpoint::open(&folder).is_ok()
-    {
+    let cached = repository.snapshot_download().local_files_only(true).send().ok();
+    let cached = cached.filter(|folder| Checkpoint::open(folder).is_ok());
+    if let Some(folder) = cached.clone().filter(|folder| has_small_files(folder)) {
         return Ok(folder);
     }
     let style = ProgressStyle::with_template("downloading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
@@ -52,7 +50,18 @@ pub fn resolve(model: &Path) -> Result<PathBuf> {
         .progress(Download { bar: bar.clone(), files: Mutex::default() })
         .send();
     bar.finish_and_clear();
-    folder.with_context(|| format!("there is no folder {name}, and downloading it from the hub failed"))
+    folder
+        .or_else(|cause| cached.ok_or(cause))
+        .with_context(|| format!("there is no folder {name}, and downloading it from the hub failed"))
+}
+
+/// Other programs fetch only the files that they need, so a cached folder may lack some.
+fn has_small_files(folder: &Path) -> bool {
+    let has = |file: &&str| folder.join(file).exists();
+    let config = std::fs::read_to_string(folder.join("tokenizer_config.json")).unwrap_or_default();
+    ["config.json", "generation_config.json", "tokenizer_config.json"].iter().all(has)
+        && ["tokenizer.json", "tiktoken.model"].iter().any(has)
+        && (has(&"chat_template.jinja") || config.contains("\"chat_template\""))
 }
 
 struct Download {
