@@ -74,6 +74,7 @@ pub(crate) trait Device: Send {
 
     unsafe fn free(&mut self, allocation: Address);
 
+    /// `bytes` must stay as they are until the queue has been waited for.
     unsafe fn upload(&mut self, bytes: &[u8], to: Address) -> Result<()>;
 
     unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;

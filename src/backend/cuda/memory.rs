@@ -85,8 +85,9 @@ impl Buffer {
 
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
         let to = self.at(offset, size_of_val(values))?;
-        // SAFETY: the range lies in this buffer.
-        unsafe { self.gpu.device.lock().upload(bytemuck::cast_slice(values), to) }
+        let mut device = self.gpu.device.lock();
+        // SAFETY: the range lies in this buffer, and the copy has ended before `values` is given back.
+        unsafe { device.upload(bytemuck::cast_slice(values), to) }.and(device.finish())
     }
 
     /// The address of a range, which must lie inside.

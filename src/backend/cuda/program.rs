@@ -220,7 +220,8 @@ impl CudaProgram {
     }
 
     /// # Safety
-    /// `step` must describe a step of this shape whose caches and outputs are live and large enough.
+    /// `step` must describe a step of this shape whose caches and outputs are live and large enough, and must
+    /// itself live until the queue has been waited for.
     unsafe fn enqueue(&self, device: &mut dyn Device, shape: Shape, step: &[u8], is_decode: bool) -> Result<()> {
         // SAFETY: the caller's promise. All other addresses are of memory that this program owns, sized at load for
         // the largest step.

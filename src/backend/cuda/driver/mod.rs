@@ -116,7 +116,7 @@ impl Device for Driver {
         if bytes.is_empty() {
             return Ok(());
         }
-        // SAFETY: the caller's promise. Pageable memory has been read by the time that the call returns.
+        // SAFETY: the caller's promise.
         let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.stream) };
         self.call("copying to the device", copy)
     }
