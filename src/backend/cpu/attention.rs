@@ -244,9 +244,15 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                     // SAFETY: nothing writes the cache while queries attend.
                     let block = unsafe { stream.cache.read(block_offset(start / BLOCK_TOKENS), head_bytes) };
                     let scales = |at: usize| bytemuck::from_bytes(&block[at..][..4 * BLOCK_TOKENS]);
-                    let next = if start + BLOCK_TOKENS < end { block_offset(1) - block_offset(0) } else { 0 };
+                    // After its last block, this thread most likely takes the next head.
+                    let next = if start + BLOCK_TOKENS < end {
+                        block_offset(start / BLOCK_TOKENS + 1)
+                    } else {
+                        block_offset(0) + head_bytes
+                    };
+                    let next = next.wrapping_sub(block_offset(start / BLOCK_TOKENS));
                     let ahead = |from: usize, stride: usize| Ahead {
-                        start: block.as_ptr().wrapping_add(next + from),
+                        start: block.as_ptr().wrapping_add(next).wrapping_add(from),
                         stride,
                         pace: VECTOR_BYTES,
                     };

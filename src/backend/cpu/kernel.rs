@@ -13,7 +13,9 @@ use super::rotation::rotate;
 use super::shared::carve;
 use super::simd::math::transpose;
 use super::simd::{HalfVector, LANES, Simd, VECTOR_BYTES, read};
-use super::tile::{Ahead, Cursor, GROUP_PANELS, GROUP_ROWS, Operands, Panels, Records, Sums, multiply, tile_tokens};
+use super::tile::{
+    Ahead, Cursor, GROUP_PANELS, GROUP_ROWS, Operands, Panels, Records, Sums, fetch, multiply, tile_tokens,
+};
 
 /// Room for one block of a group in its widest form, `f32`.
 pub(super) const WIDE_BYTES: usize = 4 * BLOCK * GROUP_ROWS;
@@ -193,6 +195,15 @@ impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
         s.enable(
             #[inline(always)]
             || {
+                // Where a thread starts or steals, nothing has fetched the streams' first lines.
+                if tokens.len() == 1 {
+                    for panel in 0..GROUP_PANELS {
+                        fetch(
+                            group.bytes.as_ptr().wrapping_add(panel * group.stride),
+                            FETCH_DISTANCE + 4 * VECTOR_BYTES,
+                        );
+                    }
+                }
                 for block in 0..group.columns.div_ceil(BLOCK) {
                     let mut scales = [0.0; GROUP_ROWS];
                     for panel in 0..GROUP_PANELS {

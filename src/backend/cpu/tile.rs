@@ -313,7 +313,7 @@ impl Tile<'_> {
 }
 
 #[inline(always)]
-fn fetch(start: *const u8, bytes: usize) {
+pub(super) fn fetch(start: *const u8, bytes: usize) {
     for line in 0..bytes.div_ceil(VECTOR_BYTES) {
         prefetch(start.wrapping_add(line * VECTOR_BYTES));
     }

@@ -6,6 +6,7 @@
 
 use std::marker::PhantomData;
 use std::mem::offset_of;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{Format, join, peak_scale};
 use crate::backend::cpu::product::{Bytes, GRAIN, HEADER_BYTES, Header};
@@ -121,7 +122,7 @@ impl<W: Widened> Q4<W> {
     unsafe fn accumulate_one<S: Simd>(s: S, mut sum: S::V, weights: Cursor, record: Cursor, unit: usize) -> S::V {
         // SAFETY: the caller's promise covers every read.
         unsafe {
-            let steps = Self::steps(s, weights);
+            let mut groups = [s.zero(); 2];
             unrolled!(group < 2, {
                 // The high nibbles stay where they are, so their sum is 16 times too large.
                 let (mut low, mut high) = (s.zero(), s.zero());
@@ -131,8 +132,14 @@ impl<W: Widened> Q4<W> {
                     low = s.dot_bytes(low, s.and(pair, s.splat_i16(0x0f0f)), inputs(s, record, unit, word));
                     high = s.dot_bytes(high, s.and(pair, s.splat_i16(!0x0f0f)), inputs(s, record, unit, word + 1));
                 });
+                groups[group] = s.add_i32(low, s.shr_i32(high, 4));
+            });
+            // The grids lie last, and memory is fastest when read in order.
+            compiler_fence(Ordering::SeqCst);
+            let steps = Self::steps(s, weights);
+            unrolled!(group < 2, {
                 let step = s.and(s.shr_i32(steps, 16 * group), s.splat_i32(0xffff));
-                sum = s.add_i32(sum, s.mul_i32(s.add_i32(low, s.shr_i32(high, 4)), step));
+                sum = s.add_i32(sum, s.mul_i32(groups[group], step));
             });
             add_floors(s, sum, Self::floors(s, weights), record, unit)
         }
