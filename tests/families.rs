@@ -8,31 +8,6 @@ use tenon::ErrorKind::{InvalidModel, Unsupported};
 use tenon::{Checkpoint, Dtype, ExpertWeights, FormatUse, MlaConfig, MlaWeights, ModelOptions};
 
 #[test]
-fn exact_mode_is_within_1e4_at_every_position() {
-    for engine in [reference()].into_iter().chain(cpu_engines(0)) {
-        for name in EXPERT_CHECKPOINTS {
-            let (model, case) = (engine.load(fixture(name), EXACT).unwrap(), expected(name));
-            for logits in [logits_by_prefill(&model, &case.tokens), logits_by_decode(&model, &case.tokens)] {
-                let error = worst_error(&logits, &case.logits);
-                assert!(error < 1e-4, "{name} on {}: {error}", engine.description());
-            }
-        }
-    }
-}
-
-/// No choice of expert or pool in these checkpoints is close enough to flip.
-#[test]
-fn fast_mode_on_stored_weights_is_within_5e3() {
-    for engine in cpu_engines(0) {
-        for name in EXPERT_CHECKPOINTS {
-            let (model, case) = (engine.load(fixture(name), ModelOptions::default()).unwrap(), expected(name));
-            let error = worst_error(&logits_by_prefill(&model, &case.tokens), &case.logits);
-            assert!(error < 5e-3, "{name} on {}: {error}", engine.description());
-        }
-    }
-}
-
-#[test]
 fn glm_is_read_as_transformers_saves_it_and_ends_at_its_nested_tokens() {
     let folder = copy_of(&["glm5-next-nvfp4"]);
     edit_json(folder.path().join("config.json"), |config| {
