@@ -59,6 +59,21 @@
 // A bug in Tenon.
 #define TENON_ERROR_INTERNAL 9
 
+// The call or request was cancelled.
+#define TENON_ERROR_CANCELLED 10
+
+// A queue is full. The same call may succeed later.
+#define TENON_ERROR_BUSY 11
+
+// A saved state is cut, damaged, or of another model or other options.
+#define TENON_ERROR_INVALID_STATE 12
+
+// A function of the host's reported a failure.
+#define TENON_ERROR_CALLBACK 13
+
+// A collective failed, or the ranks disagree.
+#define TENON_ERROR_COLLECTIVE 14
+
 // Keep the checkpoint's values.
 #define TENON_WEIGHTS_STORED 0
 
@@ -118,16 +133,6 @@ typedef struct tenon_engine_options {
   uint32_t threads;
 } tenon_engine_options;
 
-// Options of `tenon_model_load`.
-typedef struct tenon_model_options {
-  // `sizeof(tenon_model_options)`
-  size_t size;
-  // A `TENON_WEIGHTS_` value.
-  uint32_t weights;
-  // A `TENON_PRECISION_` value.
-  uint32_t precision;
-} tenon_model_options;
-
 // Options of `tenon_sampler_create`. The steps apply in the order of the fields.
 typedef struct tenon_sampler_options {
   // `sizeof(tenon_sampler_options)`
@@ -143,6 +148,16 @@ typedef struct tenon_sampler_options {
   // The same seed draws the same tokens from the same logits. Zero asks the system for one.
   uint64_t seed;
 } tenon_sampler_options;
+
+// Options of `tenon_model_load`.
+typedef struct tenon_model_options {
+  // `sizeof(tenon_model_options)`
+  size_t size;
+  // A `TENON_WEIGHTS_` value.
+  uint32_t weights;
+  // A `TENON_PRECISION_` value.
+  uint32_t precision;
+} tenon_model_options;
 
 // Options of `tenon_sequence_create`.
 typedef struct tenon_sequence_options {
@@ -179,6 +194,15 @@ const char *tenon_error_message(const struct tenon_error *error);
 
 // Frees an error.
 void tenon_error_free(struct tenon_error *error);
+
+// Makes a sampler, which serves sequences of any model. Null options give a greedy one.
+struct tenon_error *tenon_sampler_create(const struct tenon_sampler_options *options, struct tenon_sampler **out);
+
+// Chooses the token that follows `sequence`, without appending it.
+struct tenon_error *tenon_sample(struct tenon_sampler *sampler, struct tenon_sequence *sequence, int32_t *out);
+
+// Frees a sampler.
+void tenon_sampler_free(struct tenon_sampler *sampler);
 
 // Checks the config, tensor names and shapes of the folder at `path` as `tenon_model_load` does, and measures the
 // model for this engine and these options. Of the tensors, only vectors and single numbers are read.
@@ -223,15 +247,6 @@ bool tenon_model_is_end_token(const struct tenon_model *model, int32_t token);
 
 // Frees the handle. The weights go once its sequences are freed too.
 void tenon_model_free(struct tenon_model *model);
-
-// Makes a sampler, which serves sequences of any model. Null options give a greedy one.
-struct tenon_error *tenon_sampler_create(const struct tenon_sampler_options *options, struct tenon_sampler **out);
-
-// Chooses the token that follows `sequence`, without appending it.
-struct tenon_error *tenon_sample(struct tenon_sampler *sampler, struct tenon_sequence *sequence, int32_t *out);
-
-// Frees a sampler.
-void tenon_sampler_free(struct tenon_sampler *sampler);
 
 // Starts an empty sequence. Its cache is reserved now, and becomes resident as tokens arrive.
 struct tenon_error *tenon_sequence_create(struct tenon_model *model,

@@ -26,6 +26,16 @@ pub enum ErrorKind {
     NotFinite = 8,
     /// A bug in Tenon.
     Internal = 9,
+    /// The call or request was cancelled.
+    Cancelled = 10,
+    /// A queue is full. The same call may succeed later.
+    Busy = 11,
+    /// A saved state is cut, damaged, or of another model or other options.
+    InvalidState = 12,
+    /// A function of the host's reported a failure.
+    Callback = 13,
+    /// A collective failed, or the ranks disagree.
+    Collective = 14,
 }
 
 /// A failed call. It has changed nothing.

@@ -27,11 +27,13 @@
 
 mod backend;
 mod cache;
+mod cancel;
 mod engine;
 mod error;
 mod ffi;
 mod files;
 mod flow;
+mod generation;
 mod memory;
 mod models;
 mod numbers;
@@ -43,12 +45,14 @@ mod weights;
 
 pub use backend::{Progress, WeightBytes};
 pub use cache::{KvDtype, KvShape, PreAllocKvCache};
-pub use engine::{Engine, FormatUse, Inspection, Model, Sampler, Sampling, Sequence};
+pub use cancel::Cancel;
+pub use engine::{Engine, FormatUse, Inspection, Model, Sequence};
 pub use error::{Error, ErrorKind, Result};
 pub use flow::{BuiltModel, FlowStage, ModelFlow};
+pub use generation::*;
 pub use memory::{Allocator, Host, Memory};
 pub use models::{ExpertWeights, Llama32Config, Llama32Flow, MlaConfig, MlaWeights, RopeConfig, RopeScaling};
 pub use options::{Device, EngineOptions, InstructionSet, ModelOptions, Precision, SequenceOptions, Weights};
 pub use plan::Plan;
-pub use text::{Detokenizer, TextOptions, Tokenizer};
+pub use text::*;
 pub use weights::{Checkpoint, Dtype, Tensor, WeightLoader};

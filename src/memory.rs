@@ -15,6 +15,20 @@ pub trait Memory: Any + Send + Sync {
     /// The `f32` values at the given indices, copied to the host if they are not there.
     fn floats(&self, indices: Range<usize>) -> Result<Cow<'_, [f32]>>;
 
+    /// Copies the bytes from `offset` on to the host.
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<()>;
+
+    /// Overwrites the bytes from `offset` on.
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Overwrites its first `bytes` with those of `source`, which lies on the same device.
+    fn copy_from(&mut self, source: &dyn Memory, bytes: usize) -> Result<()> {
+        const PIECE: usize = 1 << 20;
+        (0..bytes)
+            .step_by(PIECE)
+            .try_for_each(|at| self.write(at, bytemuck::cast_slice(&source.floats(at / 4..bytes.min(at + PIECE) / 4)?)))
+    }
+
     /// The index of the first of the largest among the first `count` values, found where they lie.
     /// `None` if any of them is NaN or infinite.
     fn most_likely(&self, count: usize) -> Result<Option<u32>> {
@@ -90,6 +104,16 @@ impl DerefMut for Pages {
 impl Memory for Pages {
     fn floats(&self, indices: Range<usize>) -> Result<Cow<'_, [f32]>> {
         Ok(Cow::Borrowed(&self.as_floats()[indices]))
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(&self[offset..][..out.len()]);
+        Ok(())
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
     }
 }
 

@@ -13,8 +13,8 @@ use crate::{ModelOptions, Result};
 /// The most tokens in one step, unless a program takes more. Longer inputs are cut, which bounds the buffers.
 pub(crate) const MAX_STEP_TOKENS: usize = 256;
 
-/// Is told the share of a load that is done, from 0 to 1, on the loading thread.
-pub type Progress<'a> = &'a mut dyn FnMut(f32);
+/// Is told the share of a load that is done, from 0 to 1, on the loading thread. An error from it ends the load.
+pub type Progress<'a> = &'a mut dyn FnMut(f32) -> Result<()>;
 
 /// A device that can run plans.
 pub(crate) trait Backend: Send + Sync {

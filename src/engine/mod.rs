@@ -1,22 +1,19 @@
 //! The handles that hosts hold: an engine, its models, and their sequences.
 
-mod generation_config;
 mod inspection;
 mod model;
-mod sampling;
 mod sequence;
 
 use std::num::NonZero;
 use std::path::Path;
 use std::sync::Arc;
 
-use generation_config::GenerationConfig;
 pub use inspection::{FormatUse, Inspection};
 pub use model::Model;
-pub use sampling::{Sampler, Sampling};
 pub use sequence::Sequence;
 
 use crate::backend::{Backend, Progress, cpu, cuda, reference};
+use crate::generation::GenerationConfig;
 use crate::memory::Allocator;
 use crate::{BuiltModel, Device, EngineOptions, ModelOptions, Result, Tokenizer, models};
 
@@ -59,7 +56,7 @@ impl Engine {
 
     /// Loads a Hugging Face model folder. Its files are not needed afterwards.
     pub fn load(&self, folder: impl AsRef<Path>, options: ModelOptions) -> Result<Model> {
-        self.load_with_progress(folder, options, &mut |_| ())
+        self.load_with_progress(folder, options, &mut |_| Ok(()))
     }
 
     /// [`Self::load`], reporting how far it is.
@@ -78,7 +75,7 @@ impl Engine {
 
     /// Loads a model that a flow has built. It has no tokenizer.
     pub fn load_built(&self, built: BuiltModel, options: ModelOptions) -> Result<Model> {
-        Model::new(self, built, options, None, GenerationConfig::default(), &mut |_| ())
+        Model::new(self, built, options, None, GenerationConfig::default(), &mut |_| Ok(()))
     }
 }
 

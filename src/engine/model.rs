@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Engine, GenerationConfig, Sampling, Sequence};
+use super::{Engine, Sequence};
 use crate::backend::{Program, Progress, WeightBytes};
 use crate::cache::StateShape;
 use crate::error::error;
-use crate::{BuiltModel, KvShape, ModelOptions, Result, SequenceOptions, Tokenizer};
+use crate::generation::GenerationConfig;
+use crate::{BuiltModel, KvShape, ModelOptions, Result, Sampling, SequenceOptions, Tokenizer};
 
 pub(super) struct Loaded {
     pub engine: Engine,
@@ -81,12 +82,16 @@ impl Model {
 
     /// Whether the config, the generation config or the tokenizer config ends a text or a turn with `token`.
     pub fn is_end_token(&self, token: u32) -> bool {
-        self.0.generation.end_tokens.contains(&token)
+        self.generation_config().end_tokens.contains(&token)
     }
 
     /// The sampling that `generation_config.json` asks for: greedy if it does not say.
     pub fn default_sampling(&self) -> Sampling {
-        self.0.generation.sampling
+        self.0.generation.sampling()
+    }
+
+    pub(crate) fn generation_config(&self) -> &GenerationConfig {
+        &self.0.generation
     }
 
     pub(super) fn same_as(&self, other: &Self) -> bool {

@@ -127,7 +127,7 @@ impl Sequence {
     }
 
     /// The greedy choice, made on the device. It fails as [`Self::logits`] does.
-    pub(super) fn most_likely(&self) -> Result<u32> {
+    pub(crate) fn most_likely(&self) -> Result<u32> {
         self.read_logits(Memory::most_likely)
     }
 

@@ -25,6 +25,16 @@ pub const TENON_ERROR_TEMPLATE: u32 = 7;
 pub const TENON_ERROR_NOT_FINITE: u32 = 8;
 /// A bug in Tenon.
 pub const TENON_ERROR_INTERNAL: u32 = 9;
+/// The call or request was cancelled.
+pub const TENON_ERROR_CANCELLED: u32 = 10;
+/// A queue is full. The same call may succeed later.
+pub const TENON_ERROR_BUSY: u32 = 11;
+/// A saved state is cut, damaged, or of another model or other options.
+pub const TENON_ERROR_INVALID_STATE: u32 = 12;
+/// A function of the host's reported a failure.
+pub const TENON_ERROR_CALLBACK: u32 = 13;
+/// A collective failed, or the ranks disagree.
+pub const TENON_ERROR_COLLECTIVE: u32 = 14;
 
 /// Why a call failed. The caller owns it.
 pub struct tenon_error {
@@ -74,6 +84,11 @@ mod tests {
             (TENON_ERROR_TEMPLATE, ErrorKind::Template),
             (TENON_ERROR_NOT_FINITE, ErrorKind::NotFinite),
             (TENON_ERROR_INTERNAL, ErrorKind::Internal),
+            (TENON_ERROR_CANCELLED, ErrorKind::Cancelled),
+            (TENON_ERROR_BUSY, ErrorKind::Busy),
+            (TENON_ERROR_INVALID_STATE, ErrorKind::InvalidState),
+            (TENON_ERROR_CALLBACK, ErrorKind::Callback),
+            (TENON_ERROR_COLLECTIVE, ErrorKind::Collective),
         ];
         pairs.into_iter().for_each(|(code, kind)| assert_eq!(code, kind as u32));
     }

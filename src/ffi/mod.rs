@@ -9,8 +9,8 @@
 mod arguments;
 mod engine;
 mod error;
+mod generation;
 mod inspection;
 mod model;
-mod sampler;
 mod sequence;
 mod text;

@@ -138,7 +138,7 @@ impl<S: Simd> Machine<S> {
                 done += packed.bytes.len();
                 let factors = packed.kernel.is_rotated().then(|| factors(packed.columns)).transpose()?;
                 matrices.pack(&mut pool.lock(), id, &plan.matrices[id.0], factors)?;
-                progress(done as f32 / total as f32);
+                progress(done as f32 / total as f32)?;
             }
             Ok(())
         };

@@ -109,11 +109,20 @@ struct GreedyArguments {
 
 impl Memory for Buffer {
     fn floats(&self, indices: Range<usize>) -> Result<Cow<'_, [f32]>> {
-        let from = self.at(indices.start.saturating_mul(4), indices.len().saturating_mul(4))?;
+        self.at(indices.start.saturating_mul(4), indices.len().saturating_mul(4))?;
         let mut values = vec![0.0; indices.len()];
-        // SAFETY: the range lies in this buffer.
-        unsafe { self.gpu.device.lock().download(from, bytemuck::cast_slice_mut(&mut values))? };
+        self.read(4 * indices.start, bytemuck::cast_slice_mut(&mut values))?;
         Ok(Cow::Owned(values))
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let from = self.at(offset, out.len())?;
+        // SAFETY: the range lies in this buffer.
+        unsafe { self.gpu.device.lock().download(from, out) }
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        Buffer::write(self, offset, bytes)
     }
 
     fn most_likely(&self, count: usize) -> Result<Option<u32>> {

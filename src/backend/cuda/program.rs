@@ -184,7 +184,7 @@ impl CudaProgram {
         let mut instructions = vec![Instruction::Turns(turns)];
         for (index, op) in plan.ops.iter().enumerate() {
             instructions.push(lowering.lower(op, plan.ops.get(index + 1))?);
-            progress((index + 1) as f32 / plan.ops.len() as f32);
+            progress((index + 1) as f32 / plan.ops.len() as f32)?;
         }
         let Lowering { work, matrices, .. } = lowering;
         gpu.device.lock().finish()?;

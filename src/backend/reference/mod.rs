@@ -28,7 +28,7 @@ impl Backend for Reference {
             let mut values = Pages::new(4 * matrix.rows() * matrix.columns())?;
             matrix.read_rows(0..matrix.rows(), values.as_floats_mut())?;
             matrices.push(values);
-            progress(matrices.len() as f32 / plan.matrices.len() as f32);
+            progress(matrices.len() as f32 / plan.matrices.len() as f32)?;
         }
         Ok(Box::new(ReferenceProgram { plan: plan.clone(), matrices }))
     }

@@ -89,7 +89,10 @@ impl Source {
         const STEPS: u16 = 1000;
         let bar =
             ProgressBar::new(STEPS.into()).with_style(ProgressStyle::with_template("loading {wide_bar} {percent}%")?);
-        let mut show = |done: f32| bar.set_position((done * f32::from(STEPS)) as u64);
+        let mut show = |done: f32| {
+            bar.set_position((done * f32::from(STEPS)) as u64);
+            Ok(())
+        };
         let model = self.engine.load_with_progress(&self.folder, options, &mut show);
         bar.finish_and_clear();
         Ok(model?)

@@ -11,7 +11,7 @@ use crate::{Result, Tokenizer, files};
 const DEFAULT_TOP_K: usize = 50;
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct GenerationConfig {
+pub(crate) struct GenerationConfig {
     pub end_tokens: Vec<u32>,
     pub sampling: Sampling,
 }
@@ -46,6 +46,10 @@ fn read(path: &Path) -> Result<Saved> {
 }
 
 impl GenerationConfig {
+    pub fn sampling(&self) -> Sampling {
+        self.sampling
+    }
+
     pub fn from_folder(folder: &Path, tokenizer: Option<&Tokenizer>) -> Result<Self> {
         let (config, saved) = (read(&folder.join("config.json"))?, read(&folder.join("generation_config.json"))?);
         // The three files often disagree, and a turn ends at any of their ids.

@@ -3,10 +3,9 @@
 use rand::rngs::{ChaCha8Rng, SysRng};
 use rand::{RngExt, SeedableRng};
 
-use super::Sequence;
-use crate::Result;
 use crate::error::{ensure, error};
 use crate::numbers::{all_finite, most_likely};
+use crate::{Result, Sequence};
 
 /// How to choose. The steps apply in the order of the fields, as in transformers. The default is greedy.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -4,9 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use std::mem::MaybeUninit;
 
-use super::arguments::{create, free, read_options, required};
-use super::error::{boundary, tenon_error};
-use super::sequence::{lock, tenon_sequence};
+use crate::ffi::arguments::{create, free, read_options, required};
+use crate::ffi::error::{boundary, tenon_error};
+use crate::ffi::sequence::{lock, tenon_sequence};
 use crate::{Sampler, Sampling};
 
 /// Options of `tenon_sampler_create`. The steps apply in the order of the fields.

@@ -1,0 +1,3 @@
+//! The calls that generate text.
+
+mod sampler;

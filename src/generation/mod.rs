@@ -1,0 +1,7 @@
+//! From logits to text.
+
+mod config;
+mod sampling;
+
+pub(crate) use config::GenerationConfig;
+pub use sampling::{Sampler, Sampling};
