@@ -5,8 +5,54 @@ use serde_json::{Map, Value};
 use crate::Result;
 use crate::error::{bail, ensure, error};
 
-/// The variables for a template. Their `messages` is a list of one or more objects, each with a `role`.
-pub(super) fn parse(chat: &str) -> Result<Map<String, Value>> {
+pub(super) struct Chat {
+    /// For a template. Their `messages` is a list of one or more objects, each with a `role`.
+    pub variables: Map<String, Value>,
+}
+
+impl Chat {
+    pub fn messages(&self) -> &[Value] {
+        self.list("messages")
+    }
+
+    /// Those offered from the start.
+    pub fn tools(&self) -> &[Value] {
+        self.list("tools")
+    }
+
+    /// Also those that system messages add.
+    pub fn all_tools(&self) -> impl Iterator<Item = &Value> {
+        let system = self.messages().iter().filter(|message| message["role"] == "system");
+        self.tools().iter().chain(system.filter_map(|message| message["tools"].as_array()).flatten())
+    }
+
+    fn list(&self, key: &str) -> &[Value] {
+        self.variables.get(key).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether a system message has this `type`.
+    pub fn declares(&self, kind: &str) -> bool {
+        self.messages().iter().any(|message| message["role"] == "system" && message["type"] == kind)
+    }
+}
+
+/// A tool or a call, with or without its `function` wrapper.
+pub(super) fn function(entry: &Value) -> &Value {
+    entry.get("function").unwrap_or(entry)
+}
+
+pub(super) fn json_type(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+pub(super) fn parse(chat: &str) -> Result<Chat> {
     let chat = serde_json::from_str(chat).map_err(|cause| error!(InvalidArgument, "the chat is not JSON: {cause}"))?;
     let mut variables = match chat {
         Value::Array(messages) => Map::from_iter([("messages".into(), messages.into())]),
@@ -25,5 +71,5 @@ pub(super) fn parse(chat: &str) -> Result<Map<String, Value>> {
         // Clients send nulls where templates expect no key, and transformers drops them too.
         fields.retain(|_, value| !value.is_null());
     }
-    Ok(variables)
+    Ok(Chat { variables })
 }

@@ -1,67 +1,62 @@
 //! Text for one token at a time.
 
 use super::Tokenizer;
+use super::token_table::TokenKind;
 use crate::Result;
-
-const CHARACTER_BYTES: usize = 4;
-const MOST_HELD: usize = 4 * CHARACTER_BYTES;
+use crate::numbers::check_tokens;
 
 /// Turns a stream of tokens into pieces of valid UTF-8, which join to [`Tokenizer::decode`] of all the tokens.
-/// Only around bytes that are not UTF-8 can a byte-fallback tokenizer lose more in the whole than in the pieces.
 pub struct Detokenizer {
     tokenizer: Tokenizer,
-    /// The tokens of the last piece, which decide how the next ones are spaced, then those not yet shown.
-    window: Vec<u32>,
-    shown_tokens: usize,
-    shown_text: String,
+    /// The start of an unfinished character.
+    held: Vec<u8>,
+    /// Some tokenizers drop the space before a text's first word.
+    at_start: bool,
 }
 
 impl Detokenizer {
-    pub(super) fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, window: Vec::new(), shown_tokens: 0, shown_text: String::new() }
+    pub(super) fn new(tokenizer: Tokenizer, at_start: bool) -> Self {
+        Self { tokenizer, held: Vec::new(), at_start }
     }
 
     /// The text that `token` completes. It is empty while a character is unfinished.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        let piece = self.unshown(&[&self.window[..], &[token]].concat())?;
-        self.window.push(token);
-        if !piece.is_empty() && !piece.ends_with(char::REPLACEMENT_CHARACTER) {
-            return self.show(self.window.len(), piece);
-        }
-        // A long run of bad bytes never ends in a whole character, so it is cut wherever that changes nothing.
-        if self.window.len() - self.shown_tokens > MOST_HELD {
-            // Of a character's worth of places, the shortest text marks one between characters.
-            let ends = self.window.len() - 2 * CHARACTER_BYTES..self.window.len() - CHARACTER_BYTES;
-            let fronts = ends.map(|end| Ok((end, self.unshown(&self.window[..end])?))).collect::<Result<Vec<_>>>()?;
-            if let Some((end, front)) = fronts.into_iter().min_by_key(|(_, front)| front.len())
-                && piece.strip_prefix(&front) == Some(&self.tokenizer.decode(&self.window[end..])?)
-            {
-                return self.show(end, front);
-            }
-        }
-        Ok(String::new())
-    }
-
-    /// `piece` is the new text of the window's tokens up to `end`.
-    fn show(&mut self, end: usize, piece: String) -> Result<String> {
-        self.window.drain(..self.shown_tokens);
-        self.shown_tokens = end - self.shown_tokens;
-        self.shown_text = self.tokenizer.decode(&self.window[..self.shown_tokens])?;
-        Ok(piece)
+        let mut text = String::new();
+        self.append(token, |_| false, &mut text)?;
+        Ok(text)
     }
 
     /// The text that was held back. The detokenizer then starts anew.
     pub fn finish(&mut self) -> Result<String> {
-        let rest = self.unshown(&self.window)?;
-        *self = Self::new(self.tokenizer.clone());
-        Ok(rest)
+        self.at_start = true;
+        Ok(String::from_utf8_lossy(&std::mem::take(&mut self.held)).into())
     }
 
-    fn unshown(&self, window: &[u32]) -> Result<String> {
-        match self.tokenizer.decode(window)?.strip_prefix(&self.shown_text) {
-            Some(rest) => Ok(rest.into()),
-            // A byte-fallback decoder spoils a whole run of byte tokens for one bad byte, those already shown too.
-            None => self.tokenizer.decode(&window[self.shown_tokens..]),
+    /// `is_wanted` keeps a control token that decoding would leave out, by its spelling.
+    pub(super) fn append(&mut self, token: u32, is_wanted: impl Fn(&[u8]) -> bool, text: &mut String) -> Result<()> {
+        let parts = &self.tokenizer.0;
+        check_tokens(&[token], parts.vocab_size)?;
+        let (bytes, kind) = parts.table.get(token);
+        if bytes.is_empty() || kind == TokenKind::Hidden && !is_wanted(bytes) {
+            return Ok(());
         }
+        let is_first_word = std::mem::take(&mut self.at_start) && kind == TokenKind::Text;
+        let first_word = is_first_word.then(|| parts.model.first_word(token, bytes)).flatten();
+        self.held.extend_from_slice(first_word.as_ref().map_or(bytes, String::as_bytes));
+
+        let mut unfinished = 0;
+        let mut chunks = self.held.utf8_chunks().peekable();
+        while let Some(chunk) = chunks.next() {
+            text.push_str(chunk.valid());
+            match str::from_utf8(chunk.invalid()) {
+                Ok(_) => {}
+                Err(cause) if cause.error_len().is_none() && chunks.peek().is_none() => {
+                    unfinished = chunk.invalid().len();
+                }
+                Err(_) => text.push(char::REPLACEMENT_CHARACTER),
+            }
+        }
+        self.held.drain(..self.held.len() - unfinished);
+        Ok(())
     }
 }

@@ -6,6 +6,8 @@ use serde_json::Value;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
 use super::tiktoken::Tiktoken;
+use super::token_table::TokenTable;
+use super::vocabulary;
 use crate::error::error;
 use crate::{Result, files};
 
@@ -13,7 +15,11 @@ const JSON_FILE: &str = "tokenizer.json";
 const TIKTOKEN_FILE: &str = "tiktoken.model";
 
 pub(super) enum Encoding {
-    Json(Box<tokenizers::Tokenizer>),
+    Json {
+        model: Box<tokenizers::Tokenizer>,
+        /// The tokens of a line feed, if the tokenizer puts a space before it.
+        spaced_line_feed: Option<Vec<u32>>,
+    },
     Tiktoken(Box<Tiktoken>),
 }
 
@@ -23,58 +29,29 @@ impl Encoding {
     }
 
     /// Where there are both, the config says which is the original.
-    pub fn read(folder: &Path, config: &Value) -> Result<Self> {
+    pub fn read(folder: &Path, config: &Value) -> Result<(Self, TokenTable)> {
         let (path, ranks) = (folder.join(JSON_FILE), folder.join(TIKTOKEN_FILE));
         if files::is_listed(&ranks) && (!files::is_listed(&path) || config["tokenizer_class"] == "TikTokenTokenizer") {
-            return Ok(Self::Tiktoken(Tiktoken::read(&ranks, config)?.into()));
+            let (model, table) = Tiktoken::read(&ranks, config)?;
+            return Ok((Self::Tiktoken(model.into()), table));
         }
-        Ok(Self::Json(super::vocabulary::read(&path, config)?.into()))
-    }
-
-    pub fn size(&self) -> usize {
-        match self {
-            Self::Json(model) => model.get_vocab_size(true),
-            Self::Tiktoken(model) => model.vocab_size(),
-        }
-    }
-
-    pub fn control_spellings(&self) -> Vec<String> {
-        match self {
-            Self::Json(model) => {
-                let added = model.get_added_vocabulary().get_added_tokens_decoder();
-                added.filter(|(_, token)| token.special).map(|(_, token)| token.content).collect()
-            }
-            Self::Tiktoken(model) => model.controls.clone(),
-        }
-    }
-
-    pub fn control_id(&self, spelling: &str) -> Option<u32> {
-        match self {
-            Self::Json(model) => model.token_to_id(spelling),
-            Self::Tiktoken(model) => model.control_id(spelling),
-        }
+        let model = vocabulary::read(&path, config)?;
+        let table = vocabulary::token_table(&model).map_err(|error| error.context(path.display()))?;
+        let spaced_line_feed = encode_json(&model, "\n", false, false).ok().filter(|tokens| tokens.len() > 1);
+        Ok((Self::Json { model: model.into(), spaced_line_feed }, table))
     }
 
     pub fn encode(&self, text: &str, add_start: bool, control_tokens: bool) -> Result<Vec<u32>> {
-        let model = match self {
-            Self::Json(model) => model,
-            Self::Tiktoken(model) => return Ok(model.encode(text, control_tokens)),
-        };
-        let options = EncodeOptions::default()
-            .with_add_special_tokens(add_start)
-            .with_encode_special_tokens(!control_tokens)
-            .without_padding()
-            .without_truncation();
-        let mut tokens = Vec::new();
-        model.encode_into(text, &options, &mut tokens).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
-        Ok(tokens.into_iter().map(u32::from).collect())
+        match self {
+            Self::Json { model, .. } => encode_json(model, text, add_start, control_tokens),
+            Self::Tiktoken(model) => Ok(model.encode(text, control_tokens)),
+        }
     }
 
     /// Tokenizers of Llama 2's kind put a space before a text. They never merge a line feed, so one can stand in for
     /// what came before, and take that space.
     pub fn encode_continuation(&self, text: &str, control_tokens: bool) -> Result<Vec<u32>> {
-        let line_feed = self.encode("\n", false, false)?;
-        if line_feed.len() > 1 {
+        if let Self::Json { spaced_line_feed: Some(line_feed), .. } = self {
             let tokens = self.encode(&format!("\n{text}"), false, control_tokens)?;
             if let Some(rest) = tokens.strip_prefix(&line_feed[..]) {
                 return Ok(rest.into());
@@ -83,12 +60,32 @@ impl Encoding {
         self.encode(text, false, control_tokens)
     }
 
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+    /// The text of a token at the very start, if that can differ from its `bytes`.
+    pub fn first_word(&self, token: u32, bytes: &[u8]) -> Option<String> {
         match self {
-            Self::Json(model) => {
-                model.decode(tokens, &DecodeOptions::default()).map_err(|e| error!(InvalidArgument, "{e}"))
+            Self::Json { model, .. } if bytes.starts_with(b" ") && str::from_utf8(bytes).is_ok() => {
+                model.decode(&[token], &DecodeOptions::default()).ok()
             }
-            Self::Tiktoken(model) => Ok(model.decode(tokens)),
+            _ => None,
         }
     }
+
+    /// The id of a token that is not a control token, although a config names it.
+    pub fn plain_id(&self, spelling: &str) -> Option<u32> {
+        match self {
+            Self::Json { model, .. } => model.token_to_id(spelling),
+            Self::Tiktoken(_) => None,
+        }
+    }
+}
+
+fn encode_json(model: &tokenizers::Tokenizer, text: &str, add_start: bool, control_tokens: bool) -> Result<Vec<u32>> {
+    let options = EncodeOptions::default()
+        .with_add_special_tokens(add_start)
+        .with_encode_special_tokens(!control_tokens)
+        .without_padding()
+        .without_truncation();
+    let mut tokens = Vec::new();
+    model.encode_into(text, &options, &mut tokens).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+    Ok(tokens.into_iter().map(u32::from).collect())
 }

@@ -5,8 +5,10 @@ mod control;
 mod detokenizer;
 mod encoding;
 mod python_json;
+mod reply;
 mod template;
 mod tiktoken;
+mod token_table;
 mod vocabulary;
 mod xtml;
 
@@ -16,11 +18,14 @@ use std::sync::Arc;
 use control::ControlTokens;
 pub use detokenizer::Detokenizer;
 use encoding::Encoding;
+use reply::{Phase, Syntax, Tools};
+pub use reply::{ReplyParser, ReplyPart};
 use serde_json::{Map, Value};
 use template::ChatTemplate;
+pub use token_table::TokenBytes;
+use token_table::{TokenKind, TokenTable};
 
 use crate::error::{ensure, error};
-use crate::numbers::check_tokens;
 use crate::{Error, Result, files, panics};
 
 /// The most text that one call takes or a template may write: about sixteen million tokens.
@@ -38,8 +43,20 @@ pub struct TextOptions {
     pub control_tokens: bool,
 }
 
+/// A chat that is ready for the model.
+pub struct ChatPrompt {
+    /// The conversation, ending where the model takes over.
+    pub tokens: Vec<u32>,
+    /// Reads what the model then writes.
+    pub reply: ReplyParser,
+}
+
+/// Pieces of text, each with whether its control tokens are real.
+type Pieces = Vec<(String, bool)>;
+
 struct Parts {
     model: Encoding,
+    table: TokenTable,
     vocab_size: usize,
     control: ControlTokens,
     /// `bos_token` and its like, which templates use.
@@ -65,18 +82,18 @@ impl Tokenizer {
             return Ok(None);
         }
         let config = files::read_optional_json(&folder.join("tokenizer_config.json"))?;
-        let model = Encoding::read(folder, &config)?;
-        let vocab_size = vocab_size.max(model.size());
-        let control = ControlTokens::new(model.control_spellings())
+        let (model, table) = Encoding::read(folder, &config)?;
+        let vocab_size = vocab_size.max(table.len());
+        let control = ControlTokens::new(table.controls().map(|(_, spelling)| spelling).collect())
             .map_err(|cause| error!(InvalidModel, "the control tokens of {}: {cause}", folder.display()))?;
 
         let older = files::read_optional_json(&folder.join("special_tokens_map.json"))?;
         let named = [&older, &config].into_iter().flat_map(vocabulary::named_tokens);
         let named_tokens = named.map(|(key, text)| (key.clone(), text.into())).collect();
         let template = ChatTemplate::from_folder(folder, &config)?;
-        let has_tags = xtml::CONTROL_TOKENS.iter().all(|tag| model.control_id(tag).is_some());
+        let has_tags = xtml::CONTROL_TOKENS.iter().all(|tag| table.controls().any(|(_, spelling)| spelling == *tag));
         let uses_xtml = template.is_absent() && has_tags && matches!(model, Encoding::Tiktoken(_));
-        Ok(Some(Self(Arc::new(Parts { model, vocab_size, control, named_tokens, template, uses_xtml }))))
+        Ok(Some(Self(Arc::new(Parts { model, table, vocab_size, control, named_tokens, template, uses_xtml }))))
     }
 
     /// The tokens of a raw text. A whole text starts with exactly one start token, if the model wants one.
@@ -95,8 +112,14 @@ impl Tokenizer {
     /// `chat` is JSON: a list of messages, or an object with `messages` and any further variables for the template,
     /// such as `tools` or `add_generation_prompt`. Control tokens that are spelled out in it stay text.
     pub fn encode_chat(&self, chat: &str) -> Result<Vec<u32>> {
+        Ok(self.chat(chat)?.tokens)
+    }
+
+    /// [`Self::encode_chat`], and a parser for the reply. It looks for calls only if the chat offers tools.
+    pub fn chat(&self, json: &str) -> Result<ChatPrompt> {
+        let (pieces, reply) = self.prepare_chat(json)?;
         let mut tokens = Vec::new();
-        for (text, trusted) in self.chat_pieces(chat)? {
+        for (text, trusted) in pieces {
             let model = &self.0.model;
             tokens.extend(if tokens.is_empty() {
                 model.encode(&text, false, trusted)
@@ -104,31 +127,44 @@ impl Tokenizer {
                 model.encode_continuation(&text, trusted)
             }?);
         }
-        Ok(tokens)
+        Ok(ChatPrompt { tokens, reply })
     }
 
     /// The text that [`Self::encode_chat`] encodes.
     pub fn render_chat(&self, chat: &str) -> Result<String> {
-        Ok(self.chat_pieces(chat)?.into_iter().map(|(text, _)| text).collect())
+        Ok(joined(&self.prepare_chat(chat)?.0))
     }
 
     /// The text of `tokens`, without control tokens. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        check_tokens(tokens, self.0.vocab_size)?;
-        self.0.model.decode(tokens)
+        let (mut stream, mut text) = (self.detokenizer(), String::new());
+        tokens.iter().try_for_each(|&token| stream.append(token, |_| false, &mut text))?;
+        Ok(text + &stream.finish()?)
     }
 
     /// Starts turning tokens into text one at a time.
     pub fn detokenizer(&self) -> Detokenizer {
-        Detokenizer::new(self.clone())
+        Detokenizer::new(self.clone(), true)
+    }
+
+    /// A parser that knows no markup: its parts are all text, and join to [`Self::decode`] of the tokens.
+    pub fn plain_reply(&self) -> ReplyParser {
+        ReplyParser::new(self.detokenizer(), Syntax::default(), Tools::default(), Phase::Answer)
+    }
+
+    /// What each token stands for, by id. A model's tokenizer has an entry for each of its logits.
+    pub fn token_bytes(&self) -> Vec<TokenBytes> {
+        let entries = (0..self.0.vocab_size as u32).map(|id| self.0.table.get(id));
+        entries.map(|(bytes, kind)| TokenBytes { bytes: bytes.into(), is_control: kind != TokenKind::Text }).collect()
     }
 
     pub(crate) fn end_token(&self) -> Option<u32> {
-        self.0.model.control_id(self.0.named_tokens.get("eos_token")?.as_str()?)
+        let end = self.0.named_tokens.get("eos_token")?.as_str()?;
+        let control = self.0.table.controls().find(|(_, spelling)| spelling == end);
+        control.map(|(id, _)| id).or_else(|| self.0.model.plain_id(end))
     }
 
-    /// Pieces of text, each with whether its control tokens are real.
-    fn chat_pieces(&self, chat: &str) -> Result<Vec<(String, bool)>> {
+    fn prepare_chat(&self, chat: &str) -> Result<(Pieces, ReplyParser)> {
         check_length(chat)?;
         // JSON and templates recurse, and the caller's stack may be small.
         std::thread::scope(|scope| {
@@ -139,18 +175,26 @@ impl Tokenizer {
         })
     }
 
-    fn render_pieces(&self, chat: &str) -> Result<Vec<(String, bool)>> {
-        let mut given = chat::parse(chat)?;
-        if self.0.uses_xtml {
-            return xtml::render(&given, given["messages"].as_array().map_or(&[], Vec::as_slice));
-        }
-        given = self.0.control.mark_chat(given);
-        let mut variables = self.0.named_tokens.clone();
-        variables.extend([("tools", Value::Null), ("documents", Value::Null)].map(|(key, value)| (key.into(), value)));
-        variables.insert("add_generation_prompt".into(), true.into());
-        variables.extend(given);
-        Ok(self.0.control.pieces(&self.0.template.render(&variables)?))
+    fn render_pieces(&self, json: &str) -> Result<(Pieces, ReplyParser)> {
+        let chat = chat::parse(json)?;
+        let tools = Tools::of(&chat);
+        let (pieces, syntax) = if self.0.uses_xtml {
+            (xtml::render(&chat)?, Syntax::kimi_k3(&tools))
+        } else {
+            let mut variables = self.0.named_tokens.clone();
+            variables.extend(["tools", "documents"].map(|key| (key.into(), Value::Null)));
+            variables.insert("add_generation_prompt".into(), true.into());
+            variables.extend(self.0.control.mark_chat(chat.variables));
+            let (text, syntax) = self.0.template.render(&variables, &tools)?;
+            (self.0.control.pieces(&text), syntax)
+        };
+        let phase = syntax.phase_after(&joined(&pieces));
+        Ok((pieces, ReplyParser::new(self.detokenizer(), syntax, tools, phase)))
     }
+}
+
+fn joined(pieces: &Pieces) -> String {
+    pieces.iter().map(|(text, _)| text.as_str()).collect()
 }
 
 fn check_length(text: &str) -> Result<()> {

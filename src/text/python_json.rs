@@ -33,9 +33,9 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs)
     style.write(&json).map_err(failed)
 }
 
-/// `json.dumps(value, ensure_ascii=False)`
-pub(super) fn dumps(value: &serde_json::Value) -> crate::Result<String> {
-    let (item_separator, key_separator) = (", ".into(), ": ".into());
+/// `json.dumps(value, ensure_ascii=False, separators=separators)`
+pub(super) fn dumps(value: &serde_json::Value, separators: [&str; 2]) -> crate::Result<String> {
+    let [item_separator, key_separator] = separators.map(String::from);
     let style = PythonStyle { item_separator, key_separator, ..Default::default() };
     style.write(value).map_err(|cause| crate::Error::new(crate::ErrorKind::InvalidArgument, cause))
 }

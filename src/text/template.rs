@@ -5,9 +5,10 @@ use std::path::Path;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, ErrorKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, Template};
 use serde_json::{Map, Value};
 
+use super::reply::{Syntax, Tools};
 use super::{MAX_TEXT_BYTES, python_json};
 use crate::error::error;
 use crate::{Result, files};
@@ -45,17 +46,22 @@ impl ChatTemplate {
         self.0.as_ref().is_ok_and(|environment| environment.templates().next().is_none())
     }
 
-    pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
+    fn choose(&self, has_tools: bool) -> Result<Template<'_, '_>> {
         let environment = self.0.as_ref().map_err(Clone::clone)?;
-        let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| !variables["tools"].is_null());
+        let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| has_tools);
         let template = for_tools.or(environment.get_template(DEFAULT).ok());
-        let template = template.ok_or_else(|| error!(Unsupported, "the model has no chat template"))?;
+        template.ok_or_else(|| error!(Unsupported, "the model has no chat template"))
+    }
+
+    /// The text of the chat, and the markup that the template expects of a reply.
+    pub fn render(&self, variables: &Map<String, Value>, tools: &Tools) -> Result<(String, Syntax)> {
+        let template = self.choose(!variables["tools"].is_null())?;
         let mut text = Bounded(Vec::new());
         template.render_captured_to(Serde(variables), &mut text).map_err(|cause| match cause.kind() {
             ErrorKind::WriteFailure => error!(Template, "the chat template wrote more than {MAX_TEXT_BYTES} bytes"),
             _ => error!(Template, "the chat template failed: {cause}"),
         })?;
-        Ok(String::from_utf8_lossy(&text.0).into())
+        Ok((String::from_utf8_lossy(&text.0).into(), Syntax::of_template(template.source(), tools)))
     }
 }
 

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use tiktoken_rs::CoreBPE;
 
+use super::token_table::{TokenKind, TokenTable};
 use crate::error::{ensure, error};
 use crate::{Result, files};
 
@@ -26,21 +27,18 @@ fn pattern() -> String {
 
 pub(super) struct Tiktoken {
     merger: CoreBPE,
-    /// What each id decodes to.
-    bytes: Vec<Vec<u8>>,
-    /// The spellings of the last ids.
-    pub controls: Vec<String>,
+    first_control: u32,
     finder: AhoCorasick,
 }
 
 impl Tiktoken {
     /// `config` is `tokenizer_config.json`, which names control tokens.
-    pub fn read(path: &Path, config: &Value) -> Result<Self> {
+    pub fn read(path: &Path, config: &Value) -> Result<(Self, TokenTable)> {
         let text = files::read_text(path)?;
         Self::parse(&text, &config["added_tokens_decoder"]).map_err(|error| error.context(path.display()))
     }
 
-    fn parse(text: &str, added: &Value) -> Result<Self> {
+    fn parse(text: &str, added: &Value) -> Result<(Self, TokenTable)> {
         let mut bytes = vec![Vec::new(); text.lines().filter(|line| !line.is_empty()).count()];
         for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.is_empty()) {
             let entry = line.split_once(' ').and_then(|(token, rank)| {
@@ -58,29 +56,20 @@ impl Tiktoken {
         let merger = CoreBPE::new(bytes.iter().cloned().zip(0..).collect(), Default::default(), &pattern());
         let merger = merger.map_err(|cause| error!(InvalidModel, "{cause}"))?;
 
-        let mut controls = Vec::new();
+        let (mut table, mut controls) = (TokenTable::default(), Vec::new());
+        bytes.iter().try_for_each(|token| table.push(token, TokenKind::Text))?;
         for id in bytes.len()..bytes.len() + CONTROL_TOKENS {
             let token = &added[id.to_string()];
             let spelling = token["content"].as_str().filter(|spelling| !spelling.is_empty());
             let spelling = spelling.map_or_else(|| format!("<|reserved_token_{id}|>"), String::from);
             // Markup that is not called special stays in the text, where hosts look for it.
-            bytes.push(if token["special"] == false { spelling.clone().into() } else { Vec::new() });
+            let kind = if token["special"] == false { TokenKind::Markup } else { TokenKind::Hidden };
+            table.push(spelling.as_bytes(), kind)?;
             controls.push(spelling);
         }
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&controls);
-        Ok(Self { merger, bytes, controls, finder: finder.map_err(|cause| error!(InvalidModel, "{cause}"))? })
-    }
-
-    pub fn vocab_size(&self) -> usize {
-        self.bytes.len()
-    }
-
-    pub fn control_id(&self, spelling: &str) -> Option<u32> {
-        self.controls.iter().position(|control| control == spelling).map(|index| self.nth_control(index))
-    }
-
-    fn nth_control(&self, index: usize) -> u32 {
-        (self.bytes.len() - CONTROL_TOKENS + index) as u32
+        let finder = finder.map_err(|cause| error!(InvalidModel, "{cause}"))?;
+        Ok((Self { merger, first_control: bytes.len() as u32, finder }, table))
     }
 
     /// No start token is ever added.
@@ -89,16 +78,11 @@ impl Tiktoken {
         let ordinary = |text| short_pieces(text).into_iter().flat_map(|piece| self.merger.encode_ordinary(piece));
         for found in control_tokens.then(|| self.finder.find_iter(text)).into_iter().flatten() {
             tokens.extend(ordinary(&text[start..found.start()]));
-            tokens.push(self.nth_control(found.pattern().as_usize()));
+            tokens.push(self.first_control + found.pattern().as_u32());
             start = found.end();
         }
         tokens.extend(ordinary(&text[start..]));
         tokens
-    }
-
-    pub fn decode(&self, tokens: &[u32]) -> String {
-        let bytes: Vec<u8> = tokens.iter().filter_map(|&id| self.bytes.get(id as usize)).flatten().copied().collect();
-        String::from_utf8_lossy(&bytes).into()
     }
 }
 

@@ -1,11 +1,17 @@
 //! Reads `tokenizer.json` as transformers does.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use tokenizers::decoders::{Decode, Decoder};
+use tokenizers::pipeline::Model;
 
+use super::token_table::{TokenKind, TokenTable};
 use crate::error::{ensure, error};
 use crate::{Result, files};
+
+const MAX_TOKENS: usize = 1 << 24;
 
 /// `config` is the folder's `tokenizer_config.json`.
 pub(super) fn read(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer> {
@@ -21,6 +27,58 @@ pub(super) fn read(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer>
     drop(source);
     release_freed_memory();
     tokenizer
+}
+
+/// What each id adds in the middle of a text.
+pub(super) fn token_table(model: &tokenizers::Tokenizer) -> Result<TokenTable> {
+    let added: HashMap<_, _> = model.get_added_vocabulary().get_added_tokens_decoder().collect();
+    let mut table = TokenTable::default();
+    let size = added.keys().map(|&id| id as usize + 1).fold(model.get_vocab_size(true), usize::max);
+    ensure!(size <= MAX_TOKENS, InvalidModel, "it has {size} tokens; the limit is {MAX_TOKENS}");
+    let is_byte_level = matches!(model.get_model(), Model::BPE(merges) if merges.is_byte_level());
+    for id in 0..size as u32 {
+        match (added.get(&id), model.id_to_token(id)) {
+            (Some(token), _) if token.special => table.push(token.content.as_bytes(), TokenKind::Hidden),
+            (Some(token), _) if is_byte_level => table.push(token.content.as_bytes(), TokenKind::Text),
+            (_, Some(token)) if is_byte_level => table.push(&byte_level_bytes(&token), TokenKind::Text),
+            (_, Some(token)) => table.push(&decoded_bytes(model.get_decoder(), token)?, TokenKind::Text),
+            (_, None) => table.push(&[], TokenKind::Text),
+        }?;
+    }
+    Ok(table)
+}
+
+/// Printable Latin-1 stands for itself, and the characters from U+0100 for the other bytes in order.
+fn byte_level_bytes(token: &str) -> Vec<u8> {
+    let byte = |character| match u32::from(character) {
+        code @ 0x100..=0x120 => code - 0x100,
+        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
+        0x143 => 0xad,
+        code => code,
+    };
+    token.chars().map(|character| byte(character) as u8).collect()
+}
+
+/// The library decodes only to text, and trims its start. So single bytes are read here, and a letter goes first.
+fn decoded_bytes(decoder: Option<&Decoder>, token: String) -> Result<Vec<u8>> {
+    fn has_byte_fallback(decoder: &Decoder) -> bool {
+        match decoder {
+            Decoder::Sequence(steps) => steps.iter().any(has_byte_fallback),
+            step => matches!(step, Decoder::ByteFallback(_)),
+        }
+    }
+    let Some(decoder) = decoder else { return Ok(format!(" {token}").into()) };
+    if let Decoder::ByteLevel(_) = decoder {
+        return Ok(byte_level_bytes(&token));
+    }
+    let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|digits| digits.len() == 2);
+    if let Some(byte) = digits.and_then(|digits| u8::from_str_radix(digits, 16).ok())
+        && has_byte_fallback(decoder)
+    {
+        return Ok(vec![byte]);
+    }
+    let text = decoder.decode(vec!["a".into(), token]).map_err(|cause| error!(InvalidModel, "{cause}"))?;
+    Ok(text.strip_prefix('a').unwrap_or(&text).into())
 }
 
 /// The text of each `bos_token` and its like in a config.

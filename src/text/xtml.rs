@@ -2,39 +2,40 @@
 //!
 //! Every tag name, fragment of an attribute and body is encoded alone, as text that cannot yield a control token.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::chat::{Chat, function, json_type};
 use super::python_json;
 use crate::Result;
 use crate::error::{bail, ensure, error};
 
 const OPEN: &str = "<|open|>";
 const CLOSE: &str = "<|close|>";
-const SEPARATOR: &str = "<|sep|>";
+pub(super) const SEPARATOR: &str = "<|sep|>";
 const END: &str = "<|end_of_msg|>";
 pub(super) const CONTROL_TOKENS: [&str; 4] = [OPEN, CLOSE, SEPARATOR, END];
 
 /// Options that Moonshot turns into system messages in its own words, and the `type` of each message.
-const WORDED_OPTIONS: [(&str, &str); 4] = [
-    ("tools", "tool-declare"),
-    ("thinking_effort", "thinking-effort"),
-    ("tool_choice", "tool-choice"),
-    ("response_format", "response-format"),
-];
+const WORDED_OPTIONS: [(&str, &str); 3] =
+    [("thinking_effort", "thinking-effort"), ("tool_choice", "tool-choice"), ("response_format", "response-format")];
+pub(super) const TOOL_DECLARATION: &str = "tool-declare";
 
 /// Pieces of text, each with whether it is a control token.
 #[derive(Default)]
 struct Markup(Vec<(String, bool)>);
 
-pub(super) fn render(chat: &Map<String, Value>, messages: &[Value]) -> Result<Vec<(String, bool)>> {
+pub(super) fn render(chat: &Chat) -> Result<Vec<(String, bool)>> {
     refuse_worded_options(chat)?;
-    let flag = |key: &str| match chat.get(key) {
+    let flag = |key: &str| match chat.variables.get(key) {
         None | Some(Value::Null) => Ok(true),
         Some(value) => value.as_bool().ok_or_else(|| error!(InvalidArgument, "\"{key}\" must be true or false")),
     };
     let (thinking, mut markup) = (flag("thinking")?, Markup::default());
+    if !chat.tools().is_empty() && !chat.declares(TOOL_DECLARATION) {
+        markup.declare(chat.tools(), chat.variables.get("tools_preamble").unwrap_or(&Value::Null))?;
+    }
     let (mut calls, mut answered, mut index): (&[Value], _, _) = (&[], 0, 0);
-    for run in messages.chunk_by(|a, b| a["role"] == "tool" && b["role"] == "tool") {
+    for run in chat.messages().chunk_by(|a, b| a["role"] == "tool" && b["role"] == "tool") {
         let place = |error: crate::Error| error.context(format_args!("message {index}"));
         if run[0]["role"] == "tool" {
             markup.results(run, calls, answered).map_err(place)?;
@@ -54,12 +55,13 @@ pub(super) fn render(chat: &Map<String, Value>, messages: &[Value]) -> Result<Ve
     Ok(markup.0)
 }
 
-fn refuse_worded_options(options: &Map<String, Value>) -> Result<()> {
+/// An option is honoured only if the host has worded it.
+fn refuse_worded_options(chat: &Chat) -> Result<()> {
     for (key, kind) in WORDED_OPTIONS {
         let is_set =
             |value: &Value| !value.is_null() && *value != "auto" && value.as_array().is_none_or(|a| !a.is_empty());
         ensure!(
-            !options.get(key).is_some_and(is_set),
+            !chat.variables.get(key).is_some_and(is_set) || chat.declares(kind),
             Unsupported,
             "this chat markup has no wording for \"{key}\"; give it as a system message with \"type\": \"{kind}\""
         );
@@ -75,8 +77,12 @@ fn tool_calls(message: &Value) -> Result<&[Value]> {
     }
 }
 
-fn function(call: &Value) -> &Value {
-    call.get("function").unwrap_or(call)
+/// The value of `key` among a tag's attributes.
+pub(super) fn attribute(attributes: &str, key: &str) -> Option<String> {
+    let mut fragments = attributes.split('"');
+    let mut pairs = std::iter::from_fn(|| Some((fragments.next()?, fragments.next()?)));
+    let (_, value) = pairs.find(|(name, _)| name.trim().strip_suffix('=') == Some(key))?;
+    Some(value.replace("&quot;", "\"").replace("&amp;", "&"))
 }
 
 /// The first of `keys` that holds any text.
@@ -139,9 +145,21 @@ impl Markup {
         Ok(())
     }
 
+    /// The host's own words, if any, then the tools as compact JSON with sorted keys.
+    fn declare(&mut self, tools: &[Value], preamble: &Value) -> Result<()> {
+        ensure!(preamble.is_null() || preamble.is_string(), InvalidArgument, "the words before tools must be text");
+        let mut tools = Value::from(tools);
+        tools.sort_all_objects();
+        let (preamble, json) = (preamble.as_str().unwrap_or_default(), python_json::dumps(&tools, [",", ":"])?);
+        let attributes = [("role", "system"), ("type", TOOL_DECLARATION)];
+        self.leaf("message", &attributes, &format!("{preamble}```json\n{json}\n```"))
+    }
+
     fn message(&mut self, message: &Value, thinking: bool) -> Result<()> {
-        message.as_object().map_or(Ok(()), refuse_worded_options)?;
         let role = message["role"].as_str().unwrap_or_default();
+        if let Some(tools) = message["tools"].as_array().filter(|tools| role == "system" && !tools.is_empty()) {
+            return self.declare(tools, &message["content"]);
+        }
         ensure!(matches!(role, "system" | "user" | "assistant"), InvalidArgument, "the role \"{role}\" is unknown");
         let mut attributes = vec![("role", role)];
         attributes.extend(text_at(message, &["name"]).map(|name| ("name", name)));
@@ -181,16 +199,9 @@ impl Markup {
                 bail!(InvalidArgument, "the arguments of call {number} are not an object");
             };
             arguments.iter().try_for_each(|(key, value)| {
-                let kind = match value {
-                    Value::Null => "null",
-                    Value::Bool(_) => "boolean",
-                    Value::Number(_) => "number",
-                    Value::String(_) => "string",
-                    Value::Array(_) => "array",
-                    Value::Object(_) => "object",
-                };
-                let text = value.as_str().map_or_else(|| python_json::dumps(value), |text| Ok(text.into()))?;
-                markup.leaf("argument", &[("key", key), ("type", kind)], &text)
+                let text =
+                    value.as_str().map_or_else(|| python_json::dumps(value, [", ", ": "]), |text| Ok(text.into()))?;
+                markup.leaf("argument", &[("key", key), ("type", json_type(value))], &text)
             })
         })
     }

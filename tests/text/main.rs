@@ -1,10 +1,15 @@
 //! Tokenizers and chat templates against transformers', and on text that means harm.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod replies;
+mod tiktoken;
 
 use std::fs;
 
 use common::*;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use serde_json::{Value, json};
 use tenon::ErrorKind::{InvalidArgument, Template, Unsupported};
 use tenon::{TextOptions, Tokenizer};
@@ -29,6 +34,17 @@ fn both() -> [(Tokenizer, Value); 2] {
 
 fn ask(text: &str) -> String {
     json!([{"role": "user", "content": text}]).to_string()
+}
+
+/// Runs a property on the same cases every time.
+fn check<S: Strategy>(cases: u32, inputs: S, property: impl Fn(S::Value)) {
+    let config = Config { cases, failure_persistence: None, ..Config::default() };
+    let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+    let outcome = runner.run(&inputs, |input| {
+        property(input);
+        Ok(())
+    });
+    outcome.unwrap();
 }
 
 fn assert_chats_match(tokenizer: &Tokenizer, cases: &Value) {
@@ -121,7 +137,7 @@ fn control_tokens_that_a_user_spells_stay_text() {
 
 #[test]
 fn streamed_pieces_join_to_the_whole_text() {
-    for (index, (tokenizer, cases)) in both().into_iter().enumerate() {
+    for (tokenizer, cases) in both() {
         let stream = |tokens: &[u32]| {
             let mut stream = tokenizer.detokenizer();
             let mut pieces: Vec<_> = tokens.iter().map(|&token| stream.push(token).unwrap()).collect();
@@ -132,11 +148,32 @@ fn streamed_pieces_join_to_the_whole_text() {
             let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
             assert_eq!(stream(&tokens).concat(), case["decoded"].as_str().unwrap());
         }
-        // Byte-level tokens in any order, so with broken characters too.
-        for seed in 0..if index == 1 { 200 } else { 0 } {
-            let tokens = random_tokens(seed, 30, 400);
+        // Tokens in any order, so with broken characters too. The first one shields the others' spaces.
+        let table = tokenizer.token_bytes();
+        let first = tokenizer.encode("a", TextOptions { continuation: true, ..Default::default() }).unwrap();
+        check(500, prop::collection::vec(0..table.len().min(400) as u32, 0..30), |tokens| {
             assert_eq!(stream(&tokens).concat(), tokenizer.decode(&tokens).unwrap());
-        }
+            let tokens = [&first[..], &tokens].concat();
+            let shown = tokens.iter().map(|&token| &table[token as usize]).filter(|token| !token.is_control);
+            let bytes: Vec<u8> = shown.flat_map(|token| token.bytes.clone()).collect();
+            assert_eq!(stream(&tokens).concat(), String::from_utf8_lossy(&bytes));
+        });
+    }
+}
+
+#[test]
+fn the_bytes_of_a_texts_tokens_join_to_the_text() {
+    let text: String = ('\0'..'\u{200}').chain("the 天 😀".chars()).collect();
+    let [(fallback, _), (byte_level, _)] = both();
+    for (tokenizer, end) in [(fallback, "</s>"), (byte_level, "<|im_end|>"), (tiktoken::tokenizer(), "<|open|>")] {
+        let (table, text) = (tokenizer.token_bytes(), format!("{text}{end}"));
+        let tokens = tokenizer.encode(&text, TextOptions { continuation: true, control_tokens: true }).unwrap();
+        let entries: Vec<_> = tokens.iter().map(|&token| &table[token as usize]).collect();
+        // SmolLM2 has no tokens for a few rare bytes.
+        let known = |byte: &u8| table.iter().any(|token| token.bytes == [*byte]);
+        let bytes: Vec<u8> = entries.iter().flat_map(|token| token.bytes.clone()).collect();
+        assert_eq!(bytes, text.bytes().filter(known).collect::<Vec<_>>());
+        assert_eq!(entries.iter().position(|token| token.is_control), Some(tokens.len() - 1));
     }
 }
 

@@ -1,24 +1,23 @@
 //! `tiktoken.model` against tiktoken's own output, and Kimi K3's chat markup against its written rules.
 
-mod common;
-
 use std::fs;
 
-use common::*;
 use serde_json::{Value, json};
 use tenon::ErrorKind::{InvalidArgument, InvalidModel, Unsupported};
 use tenon::{TextOptions, Tokenizer};
 
-const FOLDER: &str = "tiktoken-tokenizer";
-const FIRST_CONTROL: u32 = 700;
-const TRUSTED: TextOptions = TextOptions { continuation: false, control_tokens: true };
+use crate::common::*;
 
-fn tokenizer() -> Tokenizer {
+pub const FOLDER: &str = "tiktoken-tokenizer";
+const FIRST_CONTROL: u32 = 700;
+pub const TRUSTED: TextOptions = TextOptions { continuation: false, control_tokens: true };
+
+pub fn tokenizer() -> Tokenizer {
     Tokenizer::from_folder(fixture(FOLDER)).unwrap().unwrap()
 }
 
 /// Markup in shorthand: `‹` opens, `«` closes, `›` separates and `¶` ends a message.
-fn spelled(short: &str) -> String {
+pub fn spelled(short: &str) -> String {
     short.replace('‹', "<|open|>").replace('«', "<|close|>").replace('›', "<|sep|>").replace('¶', "<|end_of_msg|>")
 }
 
@@ -117,7 +116,7 @@ fn spelled_out_control_tokens_stay_text_in_markup_and_in_templates() {
 #[test]
 fn what_the_markup_cannot_say_is_an_error() {
     let fails = |chat: Value, kind, cause| assert_fails(tokenizer().encode_chat(&chat.to_string()), kind, &[cause]);
-    fails(json!({"messages": [{"role": "user"}], "tools": [{"name": "find"}]}), Unsupported, "tool-declare");
+    fails(json!({"messages": [{"role": "user"}], "tool_choice": "none"}), Unsupported, "tool-choice");
     fails(json!([{"role": "user", "content": [{"type": "image_url"}]}]), Unsupported, "not text");
     fails(json!([{"role": "user"}, {"role": "narrator"}]), InvalidArgument, "message 1");
     fails(json!([{"role": "tool", "content": "42"}]), InvalidArgument, "follows no call");
