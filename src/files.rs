@@ -1,4 +1,4 @@
-//! Reads the small files of a model folder, which is untrusted.
+//! Reads the small files of a model folder, which is untrusted, and replaces files safely.
 
 use std::fs::File;
 use std::io::Read;
@@ -51,6 +51,18 @@ pub(crate) fn read_optional_json(path: &Path) -> Result<Value> {
 /// True also for a dangling link, as a half-downloaded hub snapshot has: reading it must fail, not be skipped.
 pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
+}
+
+/// Writes a new file beside `path`, and moves it into place once it is on the disk. A symbolic link is followed.
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let failed = |cause| Error::io(path, cause);
+    let target = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(failed)?;
+    let is_special = target.metadata().is_ok_and(|metadata| !metadata.is_file());
+    ensure!(!is_special, InvalidArgument, "{} is not a file", path.display());
+    let file = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target)).map_err(failed)?;
+    write(file.as_file()).map_err(|error| error.context(path.display()))?;
+    file.as_file().sync_all().map_err(failed)?;
+    file.persist(&target).map(drop).map_err(|cause| failed(cause.error))
 }
 
 /// Reads settings out of parsed JSON; an error names the key.

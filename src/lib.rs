@@ -46,13 +46,16 @@ mod weights;
 pub use backend::{Progress, WeightBytes};
 pub use cache::{KvDtype, KvShape, PreAllocKvCache};
 pub use cancel::Cancel;
-pub use engine::{Engine, FormatUse, Inspection, Model, Sequence};
+pub use engine::{Engine, FormatUse, Input, Inspection, LayerKv, Model, Outputs, Rows, Sequence};
 pub use error::{Error, ErrorKind, Result};
-pub use flow::{BuiltModel, FlowStage, ModelFlow};
+pub use flow::{
+    BuiltModel, CompileProfile, Flow, FlowConfig, FlowOutput, FlowShape, FlowStage, LayerContext, ModelConfig,
+    ModelFlow,
+};
 pub use generation::*;
 pub use memory::{Allocator, Host, Memory};
 pub use models::{ExpertWeights, Llama32Config, Llama32Flow, MlaConfig, MlaWeights, RopeConfig, RopeScaling};
-pub use options::{Device, EngineOptions, InstructionSet, ModelOptions, Precision, SequenceOptions, Weights};
-pub use plan::Plan;
+pub use options::{Device, EngineOptions, InstructionSet, KvCache, ModelOptions, Precision, SequenceOptions, Weights};
+pub use plan::{Activations, Plan};
 pub use text::*;
 pub use weights::{Checkpoint, Dtype, Tensor, WeightLoader};

@@ -21,9 +21,14 @@ pub trait Memory: Any + Send + Sync {
     /// Overwrites the bytes from `offset` on.
     fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
 
+    /// Sets some bytes to zero.
+    fn clear(&mut self, bytes: Range<usize>) -> Result<()> {
+        let zeros = vec![0; bytes.len().min(PIECE)];
+        bytes.clone().step_by(PIECE).try_for_each(|at| self.write(at, &zeros[..PIECE.min(bytes.end - at)]))
+    }
+
     /// Overwrites its first `bytes` with those of `source`, which lies on the same device.
     fn copy_from(&mut self, source: &dyn Memory, bytes: usize) -> Result<()> {
-        const PIECE: usize = 1 << 20;
         (0..bytes)
             .step_by(PIECE)
             .try_for_each(|at| self.write(at, bytemuck::cast_slice(&source.floats(at / 4..bytes.min(at + PIECE) / 4)?)))
@@ -43,6 +48,13 @@ pub trait Allocator: Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 }
 
+/// [`Vec::reserve`], with an error in place of an abort.
+pub(crate) fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
+    values.try_reserve(more).map_err(|cause| error!(OutOfMemory, "no room for {more} more values: {cause}"))
+}
+
+/// How much is copied at a time.
+const PIECE: usize = 1 << 20;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed, page-aligned host memory that costs nothing until it is touched, and goes back to the system when dropped.

@@ -59,13 +59,24 @@ pub enum Weights {
 }
 
 /// How a model computes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// Activations and caches are rounded, within the documented quality budgets.
     #[default]
     Fast,
     /// Everything is computed and cached in `f32`.
     Exact,
+}
+
+/// How keys and values are cached.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum KvCache {
+    /// In 16 bits, or in `f32` with [`Precision::Exact`].
+    #[default]
+    Full,
+    /// In 8 bits, with a scale for each token and head. Not with [`Precision::Exact`], and not for latent attention.
+    Q8,
 }
 
 /// Options of a [`Model`](crate::Model).
@@ -75,6 +86,8 @@ pub struct ModelOptions {
     pub weights: Weights,
     /// How the model computes.
     pub precision: Precision,
+    /// How keys and values are cached.
+    pub kv_cache: KvCache,
 }
 
 /// Options of a [`Sequence`](crate::Sequence).

@@ -43,5 +43,10 @@ set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "^The sky is blu
 add_test(NAME header_is_cpp COMMAND ${CMAKE_CXX_COMPILER} -xc++ -fsyntax-only -Wall -Wextra -Werror "${ROOT}/include/tenon.h")
 add_test(NAME exports COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/c/exports.sh" "${SHARED}" "${ROOT}/include/tenon.h")
 
+file(GLOB parts CONFIGURE_DEPENDS cmake/*.cmake)
+foreach(part ${parts})
+  include(${part})
+endforeach()
+
 # The library prints nothing, and nor does a test that passes.
 set_tests_properties(errors threads guest text PROPERTIES FAIL_REGULAR_EXPRESSION ".")

@@ -28,7 +28,7 @@ fn shapes() -> impl Strategy<Value = Shape> {
 
 /// The largest mean error of a row of logits. A matrix's own relative error is about 0.009 in Q8 with 8-bit
 /// activations, and 0.075 in Q4; ten matrices lie between a token and its logits, and their errors add in squares.
-fn tolerance(ModelOptions { weights, precision }: ModelOptions) -> f64 {
+fn tolerance(ModelOptions { weights, precision, .. }: ModelOptions) -> f64 {
     match (weights, precision) {
         (Weights::Stored, Precision::Exact) => 1e-5,
         (Weights::Stored, Precision::Fast) => 2e-3,

@@ -57,7 +57,7 @@ fn both_rotary_spellings_give_the_same_logits() {
 
 #[test]
 fn a_flow_builds_the_same_model_and_prints_its_plan() {
-    let flow = Llama32Flow::new(&Llama32Config::from_folder(fixture("llama32")).unwrap());
+    let flow = Llama32Flow::new(&Llama32Config::from_folder(fixture("llama32")).unwrap()).lm_head();
     let built = flow.build(&mut Checkpoint::open(fixture("llama32")).unwrap()).unwrap();
     let plan = built.plan().to_string();
     // The embedding, five operations for each of three layers, the choice of rows, and the head.

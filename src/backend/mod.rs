@@ -3,10 +3,13 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
+mod span;
 
-use crate::cache::{KvDtype, StepState};
+pub(crate) use span::{EMBEDDED, Extras, Mask, Source, Span, check_cancelled, ensure_outside_step, output_rows};
+
+use crate::cache::KvDtype;
 use crate::error::error;
-use crate::memory::{Allocator, Memory};
+use crate::memory::Allocator;
 use crate::plan::{Expert, Experts, Plan};
 use crate::{ModelOptions, Result};
 
@@ -44,6 +47,16 @@ pub(crate) trait Program: Send + Sync {
         MAX_STEP_TOKENS
     }
 
+    /// A program for another plan over the same matrices, which it shares. They can no longer be read from `plan`.
+    fn derive(&self, _plan: &Plan) -> Result<Box<dyn Program>> {
+        Err(error!(Unsupported, "this device cannot run a second flow over loaded weights"))
+    }
+
+    /// Whether [`Self::run`] honours embeddings, masks and positions.
+    fn takes_extras(&self) -> bool {
+        false
+    }
+
     /// One pass over the weights for all spans, which hold at most [`Self::max_step_tokens`] tokens together.
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()>;
 }
@@ -67,28 +80,4 @@ impl WeightBytes {
         let per_step = always + plan.mixtures().map(chosen).sum::<usize>();
         Self { total: (0..plan.matrices.len()).map(bytes).sum(), per_step }
     }
-}
-
-/// Consecutive tokens of one sequence. The engine has checked the tokens, and that the cache has room.
-pub(crate) struct Span<'a> {
-    pub tokens: &'a [u32],
-    /// The position of the first token. The cache holds all earlier ones.
-    pub position: usize,
-    /// The memory of the sequence's [`PreAllocKvCache`](crate::PreAllocKvCache).
-    pub kv: &'a mut dyn Memory,
-    /// What else the sequence keeps, if its plan has any [`StateShape`](crate::cache::StateShape).
-    pub state: Option<StepState<'a>>,
-    /// For how many of the last tokens the plan's output is wanted.
-    pub outputs: usize,
-    /// Receives those rows, one after the other.
-    pub output: &'a mut dyn Memory,
-}
-
-/// The rows of a step whose output is wanted, in order.
-pub(crate) fn output_rows<'a>(spans: &'a [Span<'_>]) -> impl Iterator<Item = usize> + 'a {
-    let ranges = spans.iter().scan(0, |end, span| {
-        *end += span.tokens.len();
-        Some(*end - span.outputs..*end)
-    });
-    ranges.flatten()
 }

@@ -29,6 +29,18 @@ pub enum KvDtype {
     I16,
     /// Brain floating point, which tensor cores multiply as it is.
     Bf16,
+    /// 8-bit integers with a scale for each token and head.
+    I8,
+}
+
+impl KvDtype {
+    pub(crate) const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::I16 | Self::Bf16 => 2,
+            Self::I8 => 1,
+        }
+    }
 }
 
 /// Where one head's share of a block lies. The order within each part is the back end's.
@@ -47,7 +59,7 @@ impl KvLayout {
     pub const VALUE_SCALES: usize = 4 * BLOCK_TOKENS;
 
     pub fn new(shape: KvShape, dtype: KvDtype) -> Self {
-        let component_bytes = BLOCK_TOKENS * if dtype == KvDtype::F32 { 4 } else { 2 };
+        let component_bytes = BLOCK_TOKENS * dtype.bytes();
         let keys = 2 * Self::VALUE_SCALES;
         let values =
             keys + shape.head_dim.next_multiple_of(if dtype == KvDtype::Bf16 { 32 } else { 2 }) * component_bytes;
@@ -119,7 +131,12 @@ impl PreAllocKvCache {
 
     /// Bytes that the tokens held take up.
     pub fn used_bytes(&self) -> usize {
-        self.layout.head_offset(self.len.div_ceil(BLOCK_TOKENS), 0, 0)
+        self.bytes_of(self.len)
+    }
+
+    /// The length of the prefix of its memory that holds `tokens`.
+    pub(crate) fn bytes_of(&self, tokens: usize) -> usize {
+        self.layout.head_offset(tokens.div_ceil(BLOCK_TOKENS), 0, 0)
     }
 
     pub(crate) fn ensure_room(&self, tokens: usize) -> Result<()> {
@@ -133,8 +150,12 @@ impl PreAllocKvCache {
     }
 
     /// Rows that a step wrote count only once the length moves, so a failed step leaves no trace.
-    pub(crate) fn advance(&mut self, tokens: usize) {
-        self.len += tokens;
+    pub(crate) fn set_len(&mut self, tokens: usize) {
+        self.len = tokens;
+    }
+
+    pub(crate) fn memory(&self) -> &dyn Memory {
+        &*self.memory
     }
 
     pub(crate) fn memory_mut(&mut self) -> &mut dyn Memory {

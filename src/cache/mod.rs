@@ -1,6 +1,7 @@
 //! Per-sequence state, allocated once.
 
 mod kv;
+mod snapshots;
 mod state;
 
 pub(crate) use kv::{BLOCK_TOKENS, KvLayout};

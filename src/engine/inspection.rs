@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::Engine;
+use super::model::check_options;
 use crate::cache::{BLOCK_TOKENS, KvLayout};
 use crate::{Dtype, ModelOptions, Result, WeightBytes, models};
 
@@ -31,7 +32,7 @@ pub struct Inspection {
     pub weight_bytes: WeightBytes,
     /// What each token adds to a sequence.
     pub cache_bytes_per_token: usize,
-    /// The recurrent state of a sequence, whatever its length.
+    /// The recurrent state of a sequence with its snapshots, whatever its length.
     pub state_bytes: usize,
 }
 
@@ -40,7 +41,8 @@ impl Engine {
     /// device. Of the tensors, only vectors and single numbers are read.
     pub fn inspect(&self, folder: impl AsRef<Path>, options: ModelOptions) -> Result<Inspection> {
         let built = models::build(folder.as_ref())?;
-        let plan = &built.plan;
+        let plan = built.plan();
+        check_options(options, plan)?;
         let (weight_bytes, dtype) = self.backend.measure(plan, options)?;
         let mut formats: Vec<FormatUse> = Vec::new();
         for part in plan.matrices.iter().flat_map(|matrix| &matrix.parts) {
@@ -56,7 +58,7 @@ impl Engine {
             family: models::family(folder.as_ref())?,
             formats,
             vocab_size: plan.vocab_size(),
-            context_length: built.context_length,
+            context_length: built.parts.config.context_length,
             weight_bytes,
             cache_bytes_per_token: block_bytes.div_ceil(BLOCK_TOKENS),
             state_bytes: plan.state.recurrent_bytes(),

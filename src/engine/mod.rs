@@ -1,16 +1,27 @@
 //! The handles that hosts hold: an engine, its models, and their sequences.
 
+mod branching;
+mod forward;
 mod inspection;
 mod model;
+mod outputs;
+mod saving;
+mod seeding;
 mod sequence;
+mod steps;
+mod transcript;
 
 use std::num::NonZero;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use forward::Input;
 pub use inspection::{FormatUse, Inspection};
 pub use model::Model;
+pub use outputs::{LayerKv, Outputs, Rows};
 pub use sequence::Sequence;
+#[allow(unused_imports)]
+pub(crate) use {sequence::Append, steps::Wanted};
 
 use crate::backend::{Backend, Progress, cpu, cuda, reference};
 use crate::generation::GenerationConfig;
@@ -68,7 +79,7 @@ impl Engine {
     ) -> Result<Model> {
         let folder = folder.as_ref();
         let built = models::build(folder)?;
-        let tokenizer = Tokenizer::for_vocabulary(folder, built.plan.vocab_size())?;
+        let tokenizer = Tokenizer::for_vocabulary(folder, built.plan().vocab_size())?;
         let generation = GenerationConfig::from_folder(folder, tokenizer.as_ref())?;
         Model::new(self, built, options, tokenizer, generation, progress)
     }

@@ -3,39 +3,51 @@
 use std::borrow::Cow;
 
 use super::Model;
-use crate::backend::{MAX_STEP_TOKENS, Span};
+use super::steps::{self, Job, Wanted};
+use super::transcript::Transcript;
 use crate::cache::LayerState;
 use crate::error::{bail, ensure, error};
 use crate::memory::Memory;
 use crate::numbers::{all_finite, check_tokens};
-use crate::{PreAllocKvCache, Result, SequenceOptions};
-
-const DEFAULT_MAX_TOKENS: usize = 8192;
+use crate::{Cancel, PreAllocKvCache, Result, SequenceOptions};
 
 /// One text in progress: its cache, and the logits after its last token.
 ///
 /// A call that fails leaves it as it was.
 pub struct Sequence {
     model: Model,
-    cache: PreAllocKvCache,
-    state: Option<LayerState>,
-    logits: Box<dyn Memory>,
-    /// A step writes here, and the two are swapped if it succeeds.
-    next_logits: Box<dyn Memory>,
+    pub(super) cache: PreAllocKvCache,
+    pub(super) state: Option<LayerState>,
+    pub(super) transcript: Transcript,
+    /// The flow's output for the last token, if `has_output`.
+    pub(super) output: Box<dyn Memory>,
+    pub(super) has_output: bool,
+    /// A call writes here, and the two are swapped if it succeeds.
+    pub(super) next_output: Box<dyn Memory>,
+}
+
+/// One sequence's share of [`Sequence::append_batch`].
+pub(crate) struct Append<'a> {
+    pub sequence: &'a mut Sequence,
+    pub tokens: &'a [u32],
+    pub wanted: Wanted<'a>,
+    pub cancel: Option<&'a Cancel>,
 }
 
 impl Sequence {
     pub(super) fn new(model: &Model, options: SequenceOptions) -> Result<Self> {
-        let context = model.context_length();
-        let max_tokens = if options.max_tokens == 0 { context.min(DEFAULT_MAX_TOKENS) } else { options.max_tokens };
+        let (context, plan, dtype) = (model.context_length(), model.plan(), model.0.program.kv_dtype());
+        let max_tokens = if options.max_tokens == 0 { model.default_max_tokens() } else { options.max_tokens };
         ensure!(max_tokens <= context, InvalidArgument, "max_tokens is {max_tokens}; the model's context is {context}");
         let device = model.engine().allocator();
         Ok(Self {
             model: model.clone(),
-            cache: PreAllocKvCache::new(model.0.kv, max_tokens, model.0.program.kv_dtype(), device)?,
-            state: LayerState::new(model.0.state, max_tokens, model.0.program.kv_dtype(), device)?,
-            logits: device.allocate(4 * model.vocab_size())?,
-            next_logits: device.allocate(4 * model.vocab_size())?,
+            cache: PreAllocKvCache::new(plan.kv, max_tokens, dtype, device)?,
+            state: LayerState::new(plan.state, max_tokens, dtype, device)?,
+            transcript: Transcript { width: model.config().hidden_size(), ..Transcript::default() },
+            output: device.allocate(4 * model.output_width())?,
+            has_output: false,
+            next_output: device.allocate(4 * model.output_width())?,
         })
     }
 
@@ -47,6 +59,12 @@ impl Sequence {
     /// Its keys and values.
     pub fn cache(&self) -> &PreAllocKvCache {
         &self.cache
+    }
+
+    /// Bytes that a step reads of it: keys and values, latents, and the current recurrent state.
+    pub fn used_bytes(&self) -> usize {
+        let state = self.state.as_ref().map_or(0, |state| state.latent_bytes(self.len()) + state.recurrent.bytes);
+        self.cache.used_bytes() + state
     }
 
     /// Tokens held.
@@ -64,33 +82,27 @@ impl Sequence {
         self.cache.max_len()
     }
 
+    /// The ids of its tokens. One that was embedded, masked, given a position or seeded has an id that is out of range.
+    pub fn tokens(&self) -> &[u32] {
+        &self.transcript.tokens
+    }
+
     /// Appends `tokens`.
     pub fn prefill(&mut self, tokens: &[u32]) -> Result<()> {
-        self.check(tokens)?;
-        let (model, end) = (self.model.clone(), self.len() + tokens.len());
-        for (position, piece) in steps(self.len(), tokens, model.0.program.max_step_tokens()) {
-            let outputs = usize::from(position + piece.len() == end);
-            model.0.program.run(&mut [Span { outputs, ..self.span(position, piece) }])?;
-        }
-        self.commit(tokens.len());
-        Ok(())
+        Self::append_batch(&mut [Append { sequence: self, tokens, wanted: Wanted::Last, cancel: None }])
+    }
+
+    /// [`Self::prefill`], which `cancel` stops within one operation of the plan.
+    pub fn prefill_cancellable(&mut self, tokens: &[u32], cancel: &Cancel) -> Result<()> {
+        Self::append_batch(&mut [Append { sequence: self, tokens, wanted: Wanted::Last, cancel: Some(cancel) }])
     }
 
     /// Appends `tokens`, and shows `visit` the logits after each of them in turn, as they are.
     pub fn prefill_with_logits(&mut self, tokens: &[u32], mut visit: impl FnMut(&[f32])) -> Result<()> {
-        self.check(tokens)?;
-        let (model, vocab_size) = (self.model.clone(), self.model.vocab_size());
-        let mut rows = model.engine().allocator().allocate(4 * vocab_size * tokens.len().min(MAX_STEP_TOKENS))?;
-        let (earlier, last) = tokens.split_at(tokens.len() - 1);
-        for (position, piece) in steps(self.len(), earlier, MAX_STEP_TOKENS) {
-            let outputs = piece.len();
-            model.0.program.run(&mut [Span { outputs, output: &mut *rows, ..self.span(position, piece) }])?;
-            rows.floats(0..outputs * vocab_size)?.chunks_exact(vocab_size).for_each(&mut visit);
-        }
-        model.0.program.run(&mut [self.span(self.len() + earlier.len(), last)])?;
-        visit(&self.next_logits.floats(0..vocab_size)?);
-        self.commit(tokens.len());
-        Ok(())
+        self.model.ensure_head()?;
+        let vocab_size = self.model.vocab_size();
+        let wanted = Wanted::All(&mut |rows| rows.chunks_exact(vocab_size).for_each(&mut visit));
+        Self::append_batch(&mut [Append { sequence: self, tokens, wanted, cancel: None }])
     }
 
     /// Appends one token.
@@ -103,22 +115,26 @@ impl Sequence {
     pub fn decode_batch(sequences: &mut [&mut Self], tokens: &[u32]) -> Result<()> {
         let (count, given) = (sequences.len(), tokens.len());
         ensure!(count == given, InvalidArgument, "{count} sequences were given {given} tokens");
-        let Some(model) = sequences.first().map(|first| first.model.clone()) else {
-            bail!(InvalidArgument, "the batch is empty");
-        };
-        for (index, (sequence, token)) in sequences.iter().zip(tokens).enumerate() {
-            ensure!(sequence.model.same_as(&model), InvalidArgument, "sequences 0 and {index} have different models");
-            sequence.check(&[*token]).map_err(|error| error.context(format_args!("sequence {index}")))?;
+        let append = |(sequence, tokens)| Append { sequence, tokens, wanted: Wanted::Last, cancel: None };
+        let sequences = sequences.iter_mut().map(|sequence| &mut **sequence);
+        Self::append_batch(&mut sequences.zip(tokens.chunks(1)).map(append).collect::<Vec<_>>())
+    }
+
+    /// Appends to all, or to none. A step is abandoned only if all of its appends are cancelled.
+    pub(crate) fn append_batch(appends: &mut [Append]) -> Result<()> {
+        let check = |append: &Append| check_tokens(append.tokens, append.sequence.model.vocab_size());
+        check_batch(appends.iter().map(|append| (&*append.sequence, append.tokens.len(), check(append))))?;
+        let mut jobs = Vec::with_capacity(appends.len());
+        for Append { sequence, tokens, wanted, cancel } in appends {
+            let wanted = match wanted {
+                Wanted::Nothing => Wanted::Nothing,
+                Wanted::Last => Wanted::Last,
+                Wanted::Rows { count, into } => Wanted::Rows { count: *count, into: &mut **into },
+                Wanted::All(visit) => Wanted::All(&mut **visit),
+            };
+            jobs.push_mut(Job::new(sequence, tokens, wanted)).extras.cancel = *cancel;
         }
-        for (sequences, tokens) in sequences.chunks_mut(MAX_STEP_TOKENS).zip(tokens.chunks(MAX_STEP_TOKENS)) {
-            let spans = sequences
-                .iter_mut()
-                .zip(tokens.chunks(1))
-                .map(|(sequence, token)| sequence.span(sequence.len(), token));
-            model.0.program.run(&mut spans.collect::<arrayvec::ArrayVec<_, MAX_STEP_TOKENS>>())?;
-        }
-        sequences.iter_mut().for_each(|sequence| sequence.commit(1));
-        Ok(())
+        steps::run(&mut jobs)
     }
 
     /// The logits after the last token. Fails if there is none, or if they are not all finite.
@@ -133,32 +149,29 @@ impl Sequence {
 
     /// `read` gives `None` for logits that are not all finite.
     fn read_logits<'a, T>(&'a self, read: impl FnOnce(&'a dyn Memory, usize) -> Result<Option<T>>) -> Result<T> {
+        self.model.ensure_head()?;
         ensure!(!self.is_empty(), InvalidArgument, "the sequence has no logits yet: it is empty");
-        let value = read(&*self.logits, self.model.vocab_size())?;
+        ensure!(self.has_output, InvalidArgument, "the logits after the last token are not known: append a token");
+        let value = read(&*self.output, self.model.vocab_size())?;
         value.ok_or_else(|| error!(NotFinite, "the logits after token {} hold NaN or infinity", self.len()))
-    }
-
-    fn check(&self, tokens: &[u32]) -> Result<()> {
-        ensure!(!tokens.is_empty(), InvalidArgument, "there are no tokens to append");
-        self.cache.ensure_room(tokens.len())?;
-        check_tokens(tokens, self.model.vocab_size())
-    }
-
-    /// A step's share of this sequence, which asks for the logits after its last token.
-    fn span<'a>(&'a mut self, position: usize, tokens: &'a [u32]) -> Span<'a> {
-        let state = self.state.as_mut().map(|state| state.step(position == self.cache.len()));
-        Span { tokens, position, kv: self.cache.memory_mut(), state, outputs: 1, output: &mut *self.next_logits }
-    }
-
-    fn commit(&mut self, tokens: usize) {
-        self.cache.advance(tokens);
-        self.state.iter_mut().for_each(LayerState::commit);
-        std::mem::swap(&mut self.logits, &mut self.next_logits);
     }
 }
 
-/// Cuts tokens that start at `position` into the fewest steps of at most `limit`, of nearly equal size.
-fn steps(position: usize, tokens: &[u32], limit: usize) -> impl Iterator<Item = (usize, &[u32])> {
-    let size = tokens.len().div_ceil(tokens.len().div_ceil(limit).max(1)).max(1);
-    (position..).step_by(size).zip(tokens.chunks(size))
+/// Checks that each sequence can take its count of tokens, which have themselves been checked with the given result.
+pub(super) fn check_batch<'a>(batch: impl ExactSizeIterator<Item = (&'a Sequence, usize, Result<()>)>) -> Result<()> {
+    let (size, mut batch) = (batch.len(), batch.enumerate().peekable());
+    let Some(model) = batch.peek().map(|(_, (first, ..))| first.model()) else {
+        bail!(InvalidArgument, "the batch is empty");
+    };
+    for (index, (sequence, count, checked)) in batch {
+        ensure!(sequence.model.same_as(model), InvalidArgument, "sequences 0 and {index} have different models");
+        let check = || {
+            checked?;
+            ensure!(count > 0, InvalidArgument, "there are no tokens to append");
+            model.flow().shape.check_call(size, sequence.len(), count)?;
+            sequence.cache.ensure_room(count)
+        };
+        check().map_err(|error| if size > 1 { error.context(format_args!("sequence {index}")) } else { error })?;
+    }
+    Ok(())
 }

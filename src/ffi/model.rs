@@ -43,6 +43,7 @@ pub(super) unsafe fn model_options(options: *const tenon_model_options) -> Resul
     Ok(ModelOptions {
         weights: choice("weights", options.weights, &[Weights::Stored, Weights::Q8, Weights::Q4])?,
         precision: choice("precision", options.precision, &[Precision::Fast, Precision::Exact])?,
+        ..ModelOptions::default()
     })
 }
 

@@ -1,8 +1,8 @@
-//! What stages use to add their operations to a plan.
+//! What families use to find their weights and lay out their operations.
 
 use crate::Result;
 use crate::cache::{KvShape, StateShape};
-use crate::error::{bail, ensure};
+use crate::error::ensure;
 use crate::plan::{Buffer, BufferId, Epilogue, Linear, Matrix, MatrixId, Norm, Op, Plan, Rotary, Rounding, Vector};
 use crate::weights::{Tensor, WeightLoader, linear_weight};
 
@@ -16,13 +16,13 @@ pub(crate) struct Projection {
 pub(crate) struct PlanBuilder<'a> {
     weights: &'a mut dyn WeightLoader,
     plan: Plan,
-    has_output: bool,
-    sums: Vec<BufferId>,
 }
 
 impl<'a> PlanBuilder<'a> {
     /// The residual stream.
     pub const HIDDEN: BufferId = BufferId(0);
+    /// The latest residual sum, whichever that is in the finished flow. A product that stores to it starts a new one.
+    pub const SUM: BufferId = BufferId(usize::MAX);
 
     pub(super) fn new(weights: &'a mut dyn WeightLoader, hidden_size: usize) -> Self {
         let plan = Plan {
@@ -34,30 +34,16 @@ impl<'a> PlanBuilder<'a> {
             rotary: Rotary::default(),
             output: Self::HIDDEN,
         };
-        Self { weights, plan, has_output: false, sums: vec![Self::HIDDEN] }
+        Self { weights, plan }
     }
 
     /// Layers that ask for the same name and width share a buffer.
     pub fn buffer(&mut self, name: &'static str, width: usize) -> BufferId {
-        let wanted = Buffer { name, width };
-        BufferId(self.plan.buffers.iter().position(|buffer| *buffer == wanted).unwrap_or_else(|| {
-            self.plan.buffers.push(wanted);
-            self.plan.buffers.len() - 1
-        }))
-    }
-
-    /// The residual sums so far: the hidden state, then each that [`Self::start_sum`] began.
-    pub fn sums(&self) -> &[BufferId] {
-        &self.sums
-    }
-
-    pub fn start_sum(&mut self) {
-        self.sums.push(BufferId(self.plan.buffers.len()));
-        self.plan.buffers.push(Buffer { name: "sum", width: self.width(Self::HIDDEN) });
+        self.plan.buffer(name, width)
     }
 
     pub fn width(&self, buffer: BufferId) -> usize {
-        self.plan.width(buffer)
+        self.plan.width(if buffer == Self::SUM { Self::HIDDEN } else { buffer })
     }
 
     pub fn has_tensor(&self, name: &str) -> bool {
@@ -97,7 +83,7 @@ impl<'a> PlanBuilder<'a> {
     }
 
     pub fn new_matrix(&mut self, parts: Vec<Tensor>, rounding: Rounding) -> MatrixId {
-        self.plan.matrices.push(Matrix { parts, rounding });
+        self.plan.matrices.push(Matrix::new(parts, rounding));
         MatrixId(self.plan.matrices.len() - 1)
     }
 
@@ -124,14 +110,19 @@ impl<'a> PlanBuilder<'a> {
         inputs: usize,
         biased: bool,
     ) -> Result<Projection> {
-        let (mut parts, mut bias) = (Vec::new(), Vec::new());
-        for &(name, outputs) in layers {
-            parts.push(self.weight(prefix, &format!(".{name}"), [outputs, inputs])?);
-            if biased {
-                bias.extend(self.tensor(&format!("{prefix}.{name}.bias"), &[outputs])?.to_f32()?);
-            }
+        let weight = |&(name, outputs): &(&str, usize)| self.weight(prefix, &format!(".{name}"), [outputs, inputs]);
+        let parts = layers.iter().map(weight).collect::<Result<_>>()?;
+        self.stack(parts, biased)
+    }
+
+    /// Stacks the matrices of linear layers and, if they are `biased`, their biases.
+    pub fn stack(&mut self, parts: Vec<Tensor>, biased: bool) -> Result<Projection> {
+        let mut bias = Vec::new();
+        for part in parts.iter().filter(|_| biased) {
+            let name = format!("{}bias", part.name().trim_end_matches("weight"));
+            bias.extend(self.tensor(&name, &part.shape()[..1])?.to_f32()?);
         }
-        Ok(Projection { matrix: self.matrix(parts), bias: biased.then(|| bias.into()) })
+        Ok(Projection { matrix: self.new_matrix(parts, Rounding::Any), bias: biased.then(|| bias.into()) })
     }
 
     pub fn linear(
@@ -145,19 +136,14 @@ impl<'a> PlanBuilder<'a> {
         self.push(Op::Linear(Linear { input, norm, matrix, bias, epilogue, output }));
     }
 
-    /// Adds a layer to the cache. All layers of a model have the same heads and rotation.
-    pub fn cache_layer(&mut self, kv_heads: usize, head_dim: usize, rotary: &Rotary) -> Result<usize> {
-        let layer = self.plan.kv.layers;
-        let alike = self.plan.kv == KvShape { layers: layer, kv_heads, head_dim } && self.plan.rotary == *rotary;
-        ensure!(layer == 0 || alike, Unsupported, "attention layers of one flow differ in their heads or rotation");
-        self.plan.kv = KvShape { layers: layer + 1, kv_heads, head_dim };
-        self.plan.rotary = rotary.clone();
-        Ok(layer)
-    }
-
-    /// Where layers make room for what they keep, other than keys and values.
-    pub fn state(&mut self) -> &mut StateShape {
-        &mut self.plan.state
+    /// All attention layers of a model have the same heads and rotation.
+    pub fn set_heads(&mut self, kv_heads: usize, head_dim: usize, rotary: &Rotary) -> Result<()> {
+        let (earlier, shape) = (self.plan.kv, KvShape { layers: 0, kv_heads, head_dim });
+        let alike = earlier == KvShape::default() || earlier == shape && self.plan.rotary == *rotary;
+        ensure!(alike, Unsupported, "attention layers of one model differ in their heads or rotation");
+        self.plan.kv = shape;
+        self.set_rotary(rotary);
+        Ok(())
     }
 
     pub fn set_rotary(&mut self, rotary: &Rotary) {
@@ -168,17 +154,11 @@ impl<'a> PlanBuilder<'a> {
         self.plan.ops.push(op);
     }
 
-    pub fn set_output(&mut self, buffer: BufferId) {
-        (self.plan.output, self.has_output) = (buffer, true);
+    pub(super) fn take_ops(&mut self) -> Vec<Op> {
+        std::mem::take(&mut self.plan.ops)
     }
 
-    pub(super) fn finish(mut self) -> Result<Plan> {
-        let Some(Op::Embed { .. }) = self.plan.ops.first() else {
-            bail!(InvalidArgument, "a flow must start with its embedding");
-        };
-        ensure!(self.has_output, InvalidArgument, "a flow must have a head");
-        let last_mixer = self.plan.ops.iter().rposition(Op::mixes_tokens).unwrap_or(0);
-        self.plan.ops.insert(last_mixer + 1, Op::KeepOutputRows);
-        Ok(self.plan)
+    pub(super) fn finish(self) -> Plan {
+        self.plan
     }
 }

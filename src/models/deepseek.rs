@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::RopeConfig;
 use super::decoder::{Decoder, Dense, FeedForward, Latent, Mixer, Mixture, Naming, Stream};
 use super::limits::{MAX_CONTEXT, check_positive, check_settings, check_sizes};
-use crate::flow::ModelFlow;
-use crate::plan::{Epilogue, Pairing};
+use crate::flow::ModelConfig;
+use crate::plan::{Epilogue, Pairing, Scoring};
 use crate::{Result, files};
 
 #[derive(Deserialize)]
@@ -45,9 +45,10 @@ pub(super) fn mixture(config: &Value, gate: Epilogue) -> Result<Mixture> {
     let saved: SavedMixture = files::settings(config)?;
     Ok(Mixture {
         module: "mlp",
-        expert: Dense { width: saved.moe_intermediate_size, gate },
+        expert: Dense::new(saved.moe_intermediate_size, gate),
         routed: saved.n_routed_experts,
         shared: saved.n_shared_experts.unwrap_or(1),
+        scoring: Scoring::Sigmoid,
         chosen: saved.num_experts_per_tok,
         groups: saved.n_group,
         kept_groups: saved.topk_group,
@@ -57,7 +58,7 @@ pub(super) fn mixture(config: &Value, gate: Epilogue) -> Result<Mixture> {
     })
 }
 
-pub(super) fn flow(config: &Value) -> Result<ModelFlow> {
+pub(super) fn config(config: &Value) -> Result<ModelConfig> {
     let saved: Saved = files::settings(config)?;
     let max_positions = saved.max_position_embeddings.unwrap_or(4096);
     check_sizes(&[("max_position_embeddings", max_positions, MAX_CONTEXT)])?;
@@ -67,7 +68,7 @@ pub(super) fn flow(config: &Value) -> Result<ModelFlow> {
     latent.rotary = Some((rope.rotary(latent.config().qk_rope_head_dim)?, pairing));
     latent.scale *= rope.score_factor(config)? as f32;
     check_positive(&[("the scale that mscale_all_dim gives", latent.scale.into())])?;
-    let dense = FeedForward::Dense(Dense { width: saved.intermediate_size, gate: Epilogue::SwiGlu });
+    let dense = FeedForward::Dense(Dense::new(saved.intermediate_size, Epilogue::SwiGlu));
     let experts = FeedForward::Mixture(mixture(config, Epilogue::SwiGlu)?);
 
     let decoder = Decoder {

@@ -7,7 +7,7 @@ use super::decoder::{Decoder, Delta, Dense, FeedForward, Latent, Mixer, Naming, 
 use super::deepseek::mixture;
 use super::limits::{check_positive, check_settings};
 use crate::error::{bail, ensure};
-use crate::flow::ModelFlow;
+use crate::flow::ModelConfig;
 use crate::plan::Epilogue;
 use crate::{Result, files};
 
@@ -69,7 +69,7 @@ impl Saved {
     }
 }
 
-pub(super) fn flow(config: &Value) -> Result<ModelFlow> {
+pub(super) fn config(config: &Value) -> Result<ModelConfig> {
     let always = ["mhc", "mla_use_nope", "index_kpool_compress", "index_kpool_always_select_tail"];
     check_settings(config, &always.map(|key| (key, true.into())))?;
     check_settings(config, &[("qk_rope_head_dim", 0.into())])?;
@@ -94,7 +94,7 @@ pub(super) fn flow(config: &Value) -> Result<ModelFlow> {
         chosen_tokens: saved.index_topk.unwrap_or(2048),
     });
     let gate = Epilogue::ClampedSwiGlu { limit: limit as f32 };
-    let (dense, experts) = (Dense { width: saved.intermediate_size, gate }, mixture(config, gate)?);
+    let (dense, experts) = (Dense::new(saved.intermediate_size, gate), mixture(config, gate)?);
 
     let decoder = Decoder {
         naming: NAMING,

@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::decoder::{Decoder, Delta, Dense, FeedForward, Latent, LatentSpace, Mixer, Mixture, Naming, Stream};
 use super::limits::{MAX_LAYERS, check_positive, check_settings, check_sizes};
 use crate::error::{bail, ensure};
-use crate::flow::ModelFlow;
-use crate::plan::Epilogue;
+use crate::flow::ModelConfig;
+use crate::plan::{Epilogue, Scoring};
 use crate::{Result, files};
 
 const NAMING: Naming = Naming {
@@ -68,7 +68,7 @@ impl Saved {
     }
 }
 
-pub(super) fn flow(config: &Value) -> Result<ModelFlow> {
+pub(super) fn config(config: &Value) -> Result<ModelConfig> {
     ensure!(config["mla_use_nope"] == true, Unsupported, "mla_use_nope must be true");
     let fixed = [("moe_router_activation_func", "sigmoid".into()), ("topk_method", "noaux_tc".into())];
     check_settings(config, &fixed)?;
@@ -85,13 +85,14 @@ pub(super) fn flow(config: &Value) -> Result<ModelFlow> {
         lower_bound: linear.gate_lower_bound,
         full_rank_gate: linear.use_full_rank_gate == Some(true),
     };
-    let dense = FeedForward::Dense(Dense { width: saved.intermediate_size, gate });
+    let dense = FeedForward::Dense(Dense::new(saved.intermediate_size, gate));
     let normed = saved.latent_moe_use_norm == Some(true);
     let experts = FeedForward::Mixture(Mixture {
         module: "block_sparse_moe",
-        expert: Dense { width: saved.moe_intermediate_size, gate },
+        expert: Dense::new(saved.moe_intermediate_size, gate),
         routed: saved.num_experts,
         shared: saved.num_shared_experts.unwrap_or(0),
+        scoring: Scoring::Sigmoid,
         chosen: saved.num_experts_per_token,
         groups: saved.num_expert_group.unwrap_or(1),
         kept_groups: saved.topk_group.unwrap_or(1),

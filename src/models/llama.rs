@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::RopeConfig;
-use super::blocks::{GroupedAttention, Mlp, Vocabulary};
-use super::limits::{MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, check_positive, check_sizes};
+use super::decoder::{Decoder, Dense, FeedForward, Grouped, Mixer, Naming, Sizes, Stream};
+use super::limits::{MAX_CONTEXT, MAX_HEADS, MAX_WIDTH, check_sizes};
 use crate::error::ensure;
-use crate::flow::{BuiltModel, FlowStage, ModelFlow, PlanBuilder};
-use crate::weights::WeightLoader;
+use crate::flow::{Flow, FlowConfig, ModelConfig};
+use crate::plan::Epilogue;
 use crate::{Result, files};
 
 /// A Llama model's settings, named as in `config.json`.
@@ -81,16 +81,14 @@ impl Llama32Config {
         })
     }
 
-    fn check(&self) -> Result<()> {
-        let (heads, kv_heads) = (self.num_attention_heads, self.num_key_value_heads);
+    /// The stack, and the two blocks of every layer.
+    pub(super) fn blocks(&self) -> Result<(Decoder, Grouped, Dense)> {
+        let Self { num_attention_heads: heads, num_key_value_heads: kv_heads, head_dim, .. } = *self;
         check_sizes(&[
-            ("vocab_size", self.vocab_size, MAX_VOCAB),
             ("hidden_size", self.hidden_size, MAX_WIDTH),
-            ("intermediate_size", self.intermediate_size, MAX_WIDTH),
-            ("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS),
             ("num_attention_heads", heads, MAX_HEADS),
             ("num_key_value_heads", kv_heads, MAX_HEADS),
-            ("head_dim", self.head_dim, MAX_HEADS),
+            ("head_dim", head_dim, MAX_HEADS),
             ("max_position_embeddings", self.max_position_embeddings, MAX_CONTEXT),
         ])?;
         ensure!(
@@ -98,63 +96,32 @@ impl Llama32Config {
             InvalidModel,
             "num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})"
         );
-        check_positive(&[("rms_norm_eps", self.rms_norm_eps)])
+        let decoder = Decoder {
+            naming: Naming::PLAIN,
+            foreign: &[],
+            sizes: Sizes {
+                vocab_size: self.vocab_size,
+                hidden_size: self.hidden_size,
+                num_hidden_layers: self.num_hidden_layers,
+                num_nextn_predict_layers: None,
+                tie_word_embeddings: Some(self.tie_word_embeddings),
+            },
+            context_length: self.rope.context_length(self.max_position_embeddings),
+            epsilon: self.rms_norm_eps,
+            stream: Stream::Plain,
+        };
+        let (input_bias, output_bias, rotary) = (self.attention_bias, self.attention_bias, self.rope.rotary(head_dim)?);
+        let attention = Grouped { heads, kv_heads, head_dim, input_bias, output_bias, norms_heads: false, rotary };
+        Ok((decoder, attention, Dense { width: self.intermediate_size, gate: Epilogue::SwiGlu, biased: self.mlp_bias }))
+    }
+}
+
+impl FlowConfig for Llama32Config {
+    fn model_config(&self) -> Result<ModelConfig> {
+        let (decoder, attention, dense) = self.blocks()?;
+        decoder.assemble(|_| Ok((Mixer::Grouped(attention.clone()), FeedForward::Dense(dense))))
     }
 }
 
 /// Builds a Llama model.
-#[derive(Debug, Clone)]
-pub struct Llama32Flow {
-    config: Llama32Config,
-}
-
-impl Llama32Flow {
-    /// The stock flow of `config`.
-    pub fn new(config: &Llama32Config) -> Self {
-        Self { config: config.clone() }
-    }
-
-    /// Lowers the model to a plan over the tensors of `weights`.
-    pub fn build(&self, weights: &mut dyn WeightLoader) -> Result<BuiltModel> {
-        self.assemble()?.build(weights)
-    }
-
-    /// The model as a list of stages.
-    pub fn assemble(&self) -> Result<ModelFlow> {
-        let c = &self.config;
-        c.check()?;
-        let (d, epsilon) = (c.hidden_size, c.rms_norm_eps as f32);
-        let vocabulary = Vocabulary {
-            embedding: "model.embed_tokens.weight",
-            head: "lm_head.weight",
-            size: c.vocab_size,
-            tied: c.tie_word_embeddings,
-        };
-        let attention = GroupedAttention {
-            heads: c.num_attention_heads,
-            kv_heads: c.num_key_value_heads,
-            head_dim: c.head_dim,
-            biased: c.attention_bias,
-            rotary: c.rope.rotary(c.head_dim)?,
-        };
-        let mlp = Mlp { width: c.intermediate_size, biased: c.mlp_bias };
-
-        let table = vocabulary.clone();
-        let mut stages = vec![FlowStage::new("embedding", move |b| table.embed(b))];
-        stages.extend((0..c.num_hidden_layers).map(|index| {
-            let (attention, mlp, layer) = (attention.clone(), mlp.clone(), format!("model.layers.{index}"));
-            FlowStage::new(format!("layer {index}"), move |b| {
-                let norm = b.norm(&format!("{layer}.input_layernorm"), d, epsilon)?;
-                attention.add(b, &format!("{layer}.self_attn"), norm)?;
-                let norm = b.norm(&format!("{layer}.post_attention_layernorm"), d, epsilon)?;
-                mlp.add(b, &format!("{layer}.mlp"), norm)
-            })
-        }));
-        stages.push(FlowStage::new("head", move |b| {
-            let norm = b.norm("model.norm", d, epsilon)?;
-            vocabulary.logits(b, PlanBuilder::HIDDEN, norm)
-        }));
-        let context_length = c.rope.context_length(c.max_position_embeddings);
-        Ok(ModelFlow { stages, hidden_size: d, context_length, unused: Vec::new() })
-    }
-}
+pub type Llama32Flow = Flow<Llama32Config>;

@@ -1,12 +1,12 @@
 //! Model families, each a short flow over shared blocks.
 
-mod blocks;
 mod decoder;
 mod deepseek;
 mod glm;
 mod kimi;
 mod limits;
 mod llama;
+mod qwen;
 mod rope;
 
 use std::path::Path;
@@ -17,7 +17,7 @@ pub use rope::{RopeConfig, RopeScaling};
 use serde_json::Value;
 
 use crate::error::{bail, ensure};
-use crate::flow::{BuiltModel, ModelFlow};
+use crate::flow::{BuiltModel, FlowConfig, ModelConfig, ModelFlow};
 use crate::weights::Checkpoint;
 use crate::{Error, Result, files};
 
@@ -35,22 +35,37 @@ fn read_config<T>(folder: &Path, parse: impl FnOnce(&Value) -> Result<T>) -> Res
 const UNUSED_ENDINGS: [&str; 5] =
     [".rotary_emb.inv_freq", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale"];
 
-impl ModelFlow {
-    /// The stock flow of whichever family a parsed `config.json` describes.
+impl ModelConfig {
+    /// Reads `config.json` in a model folder, of any family.
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
+        read_config(folder.as_ref(), Self::from_json)
+    }
+
+    /// Takes the settings from a parsed `config.json`.
     pub fn from_json(config: &Value) -> Result<Self> {
         let text = config.get("text_config").filter(|text| !text.is_null()).unwrap_or(config);
         match config["model_type"].as_str() {
-            Some("llama") => Llama32Flow::new(&Llama32Config::from_json(config)?).assemble(),
-            Some("kimi_k3" | "kimi_linear") => kimi::flow(text),
-            Some("glm5_next" | "glm5_next_text") => glm::flow(text),
-            Some("deepseek_v3" | "kimi_k2") => deepseek::flow(config),
+            Some("llama") => Llama32Config::from_json(config)?.model_config(),
+            Some("qwen2") => qwen::qwen2(config),
+            Some("qwen3") => qwen::qwen3(config),
+            Some("qwen3_moe") => qwen::qwen3_moe(config),
+            Some("kimi_k3" | "kimi_linear") => kimi::config(text),
+            Some("glm5_next" | "glm5_next_text") => glm::config(text),
+            Some("deepseek_v3" | "kimi_k2") => deepseek::config(config),
             Some(other) => bail!(
                 Unsupported,
-                "model_type \"{other}\" is not supported; Tenon runs llama, kimi_k3, kimi_linear, glm5_next, \
-                 deepseek_v3 and kimi_k2"
+                "model_type \"{other}\" is not supported; Tenon runs llama, qwen2, qwen3, qwen3_moe, kimi_k3, \
+                 kimi_linear, glm5_next, deepseek_v3 and kimi_k2"
             ),
             None => bail!(InvalidModel, "model_type is missing"),
         }
+    }
+}
+
+impl ModelFlow {
+    /// The stock flow of whichever family a parsed `config.json` describes.
+    pub fn from_json(config: &Value) -> Result<Self> {
+        Self::stock(&ModelConfig::from_json(config)?)
     }
 }
 
@@ -65,7 +80,7 @@ pub(crate) fn build(folder: &Path) -> Result<BuiltModel> {
     let mut checkpoint = Checkpoint::open(folder)?;
     let built = flow.build(&mut checkpoint)?;
     checkpoint.expect_all_taken(|name| {
-        UNUSED_ENDINGS.iter().any(|end| name.ends_with(end)) || flow.unused.iter().any(|start| name.starts_with(start))
+        UNUSED_ENDINGS.iter().any(|end| name.ends_with(end)) || flow.config().architecture.is_foreign(name)
     })?;
     Ok(built)
 }
@@ -86,9 +101,9 @@ mod tests {
             ("mlp.gate.weight", Weights::Stored, Precision::Exact),
             ("hc_ffn_fn", Weights::Stored, Precision::Exact),
         ] {
-            let matrix = built.plan.matrices.iter().find(|matrix| matrix.parts[0].name().ends_with(ending)).unwrap();
-            let options = matrix.options(ModelOptions { weights: Weights::Q4, precision: Precision::Fast });
-            assert_eq!(options, ModelOptions { weights, precision }, "{ending}");
+            let matrix = built.plan().matrices.iter().find(|matrix| matrix.parts[0].name().ends_with(ending)).unwrap();
+            let options = matrix.options(ModelOptions { weights: Weights::Q4, ..Default::default() });
+            assert_eq!((options.weights, options.precision), (weights, precision), "{ending}");
         }
     }
 }

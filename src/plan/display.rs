@@ -22,6 +22,13 @@ impl Plan {
                     Epilogue::Situ { .. } => format!("{} = situ({product})", name(linear.output)),
                 }
             }
+            Op::Normalize(op) if op.group < self.width(op.input) => {
+                format!("{} = norm({}, in groups of {})", name(op.output), name(op.input), op.group)
+            }
+            Op::Normalize(op) => format!("{} = norm({})", name(op.output), name(op.input)),
+            Op::Add { input, output } => format!("{} += {}", name(*output), name(*input)),
+            Op::AddVector { output, .. } => format!("{} += vector", name(*output)),
+            Op::Visit(op) => format!("{:?} {:?}({})", op.action, op.name, name(op.buffer)),
             Op::Attention(attention) => format!(
                 "{} = attention({}, {} heads over {} of {}, cache layer {})",
                 name(attention.output),

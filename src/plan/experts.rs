@@ -11,9 +11,17 @@ pub(crate) struct Choice {
     pub weight: f32,
 }
 
-/// Chooses by `sigmoid(logit) + bias`, and weighs by `sigmoid(logit)` alone.
+/// What turns the router's logits into scores.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scoring {
+    Sigmoid = 0,
+    Softmax = 1,
+}
+
+/// Chooses by `score + bias`, and weighs by the score alone.
 #[derive(Debug, Clone)]
 pub(crate) struct Router {
+    pub scoring: Scoring,
     pub bias: Vector,
     pub chosen: usize,
     /// Runs of experts, ranked by the sum of their two best.
@@ -38,7 +46,14 @@ impl Router {
 
     /// The choices are distinct even if a logit is NaN; a weight is then NaN or the expert is passed over.
     pub fn choose(&self, logits: &[f32], scratch: &mut [f32], choices: &mut [Choice]) {
-        let score = |expert: usize| 1.0 / (1.0 + (-logits[expert]).exp());
+        let softmax = (self.scoring == Scoring::Softmax).then(|| {
+            let peak = logits.iter().copied().fold(f32::MIN, f32::max);
+            (peak, logits.iter().map(|logit| (logit - peak).exp()).sum::<f32>())
+        });
+        let score = |expert: usize| match softmax {
+            Some((peak, total)) => (logits[expert] - peak).exp() / total,
+            None => 1.0 / (1.0 + (-logits[expert]).exp()),
+        };
         let (ranks, group_ranks) = scratch[..self.scratch_floats()].split_at_mut(self.bias.len());
         for (expert, rank) in ranks.iter_mut().enumerate() {
             *rank = (score(expert) + self.bias[expert]).max(f32::MIN);

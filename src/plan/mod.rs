@@ -3,8 +3,10 @@
 //! A buffer holds one row of `f32` for each token of a step. Tokens, positions and caches are data of the step, so
 //! one plan serves prefill, decode and mixed batches. A plan knows no model family and no device.
 
+mod digest;
 mod display;
 mod experts;
+mod host;
 mod matrix;
 mod mixers;
 mod residual;
@@ -12,13 +14,16 @@ mod rotary;
 
 use std::sync::Arc;
 
-pub(crate) use experts::{Choice, Expert, Experts, MAX_CHOSEN, Router};
+pub(crate) use digest::{Digest, hash};
+pub(crate) use experts::{Choice, Expert, Experts, MAX_CHOSEN, Router, Scoring};
+pub use host::Activations;
+pub(crate) use host::{Action, Function, Visit};
 pub(crate) use matrix::{Matrix, Rounding};
 pub(crate) use mixers::{DeltaAttention, Indexer, LatentAttention, Pairing, Selection};
 pub(crate) use residual::{HyperConnection, MAX_STREAMS, Residual};
 pub(crate) use rotary::Rotary;
 
-use crate::cache::{KvShape, StateShape};
+use crate::cache::{History, KvShape, StateShape};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BufferId(pub usize);
@@ -48,6 +53,15 @@ impl Norm {
         let rms = (mean_square as f32 + self.epsilon).sqrt();
         x.iter().zip(self.gain.iter()).map(|(x, gain)| x / rms * gain).collect()
     }
+}
+
+/// Norms each `group` columns on their own, as far as the gain reaches. If that is not all, `output` is `input`.
+#[derive(Debug, Clone)]
+pub(crate) struct Normalize {
+    pub input: BufferId,
+    pub norm: Norm,
+    pub group: usize,
+    pub output: BufferId,
 }
 
 /// What becomes of a product `y`.
@@ -83,7 +97,7 @@ pub(crate) struct Linear {
     pub output: BufferId,
 }
 
-/// Rotates queries and keys, appends keys and values to the cache, and attends causally with grouped queries.
+/// Rotates queries and keys, appends keys and values to the cache, and attends with grouped queries.
 #[derive(Debug, Clone)]
 pub(crate) struct Attention {
     /// All query heads, then all key heads, then all value heads.
@@ -103,21 +117,36 @@ pub(crate) enum Op {
         output: BufferId,
     },
     Linear(Linear),
+    Normalize(Normalize),
+    /// `output += input`
+    Add {
+        input: BufferId,
+        output: BufferId,
+    },
+    /// `output += vector`
+    AddVector {
+        vector: Vector,
+        output: BufferId,
+    },
+    Visit(Visit),
     Attention(Attention),
     LatentAttention(LatentAttention),
     Indexer(Indexer),
     DeltaAttention(DeltaAttention),
     Experts(Experts),
     Residual(Residual),
-    /// Drops from every buffer the rows whose output nobody asked for. It follows the last operation in which
-    /// tokens meet.
+    /// Drops from every buffer the rows whose output nobody asked for. It follows the last operation that
+    /// needs all rows.
     KeepOutputRows,
 }
 
 impl Op {
-    /// Whether a token's row depends on other tokens' rows.
-    pub(crate) fn mixes_tokens(&self) -> bool {
-        matches!(self, Self::Attention(_) | Self::LatentAttention(_) | Self::Indexer(_) | Self::DeltaAttention(_))
+    /// Whether tokens meet in it, or the host sees them.
+    pub(crate) fn needs_all_rows(&self) -> bool {
+        matches!(
+            self,
+            Self::Attention(_) | Self::LatentAttention(_) | Self::Indexer(_) | Self::DeltaAttention(_) | Self::Visit(_)
+        )
     }
 }
 
@@ -136,6 +165,24 @@ pub struct Plan {
 impl Plan {
     pub(crate) fn width(&self, buffer: BufferId) -> usize {
         self.buffers[buffer.0].width
+    }
+
+    /// Those who ask for the same name and width share a buffer.
+    pub(crate) fn buffer(&mut self, name: &'static str, width: usize) -> BufferId {
+        let wanted = Buffer { name, width };
+        BufferId(self.buffers.iter().position(|buffer| *buffer == wanted).unwrap_or_else(|| {
+            self.buffers.push(wanted);
+            self.buffers.len() - 1
+        }))
+    }
+
+    /// Where each layer keeps its rows among the latents.
+    pub(crate) fn histories(&self) -> impl Iterator<Item = History> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::LatentAttention(op) => Some(op.history),
+            Op::Indexer(op) => Some(op.history),
+            _ => None,
+        })
     }
 
     /// The number of token ids.

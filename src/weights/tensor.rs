@@ -67,6 +67,8 @@ pub(super) enum Source {
     /// A tensor's offset into this counts rows.
     Coded(Coded),
     Transposed(Tensor),
+    /// The checkpoint has been let go.
+    Gone,
 }
 
 /// A handle to a tensor's values. Clones are cheap.
@@ -139,6 +141,11 @@ impl Tensor {
         let dtype = if self.dtype.is_coded() { Dtype::F32 } else { self.dtype };
         let (name, shape) = (self.name.clone(), vec![self.shape[1], self.shape[0]]);
         Self { name, dtype, shape, source: Arc::new(Source::Transposed(self)), offset: 0 }
+    }
+
+    /// Stops holding its file or its bytes.
+    pub(crate) fn let_go(&mut self) {
+        self.source = Arc::new(Source::Gone);
     }
 
     /// The type that its values have in the checkpoint.
@@ -222,7 +229,7 @@ impl Tensor {
                 out.copy_from_slice(&bytes[self.offset as usize + at..][..out.len()]);
                 Ok(())
             }
-            Source::Coded(_) | Source::Transposed(_) => {
+            Source::Coded(_) | Source::Transposed(_) | Source::Gone => {
                 bail!(Unsupported, "tensor {} is not stored as such", self.name)
             }
         }

@@ -14,17 +14,19 @@ use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tenon::{
-    BuiltModel, Device, Dtype, Engine, EngineOptions, ErrorKind, InstructionSet, Llama32Config, Llama32Flow, Model,
-    ModelOptions, Precision, SequenceOptions, Tensor, Weights,
+    BuiltModel, Device, Dtype, Engine, EngineOptions, ErrorKind, InstructionSet, KvCache, Llama32Config, Llama32Flow,
+    Model, ModelOptions, Precision, SequenceOptions, Tensor, Weights,
 };
 
 pub const CHECKPOINTS: [&str; 5] = ["llama32", "llama2-f16", "linear-biases-f32", "yarn", "yarn-tuned"];
 pub const EXPERT_CHECKPOINTS: [&str; 6] =
     ["kimi-k3", "kimi-k3-nvfp4", "kimi-linear", "glm5-next-nvfp4", "glm5-next-ct", "deepseek-v3"];
-pub const EXACT: ModelOptions = ModelOptions { weights: Weights::Stored, precision: Precision::Exact };
+pub const EXACT: ModelOptions =
+    ModelOptions { weights: Weights::Stored, precision: Precision::Exact, kv_cache: KvCache::Full };
 
 pub fn all_options() -> impl Iterator<Item = ModelOptions> {
-    let with = |weights| [Precision::Fast, Precision::Exact].map(|precision| ModelOptions { weights, precision });
+    let with =
+        |weights| [Precision::Fast, Precision::Exact].map(|precision| ModelOptions { weights, precision, ..EXACT });
     [Weights::Stored, Weights::Q8, Weights::Q4].into_iter().flat_map(with)
 }
 
@@ -231,7 +233,10 @@ impl Shape {
             (name, tensor)
         };
         let mut weights: HashMap<_, _> = values.into_iter().map(tensor).collect();
-        Llama32Flow::new(&Llama32Config::from_json(&self.config()).unwrap()).build(&mut weights).unwrap()
+        Llama32Flow::new(&Llama32Config::from_json(&self.config()).unwrap())
+            .last_token_logits()
+            .build(&mut weights)
+            .unwrap()
     }
 
     pub fn build(&self, seed: u64) -> BuiltModel {

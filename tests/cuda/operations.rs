@@ -8,7 +8,7 @@ use crate::common::*;
 use crate::{logits_in_steps, shared_cuda, with_room};
 
 const TINY: Shape = Shape { vocab: 40, hidden: 64, intermediate: 32, group: 1, ..Shape::SMALL };
-const FAST: ModelOptions = ModelOptions { weights: Weights::Stored, precision: Precision::Fast };
+const FAST: ModelOptions = ModelOptions { precision: Precision::Fast, ..EXACT };
 const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
 
 /// Token counts on both sides of each limit of the small-batch products. A single token follows each.
@@ -33,7 +33,8 @@ fn cut(shape: Shape, layers: usize, values: Vec<(String, Vec<usize>, Vec<f32>)>)
     for (name, extents, values) in values {
         weights.insert(name.clone(), Tensor::from_bytes(&name, shape.dtype, &extents, shape.encode(&values)).unwrap());
     }
-    let mut flow = Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).assemble().unwrap();
+    let mut flow =
+        Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).last_token_logits().assemble().unwrap();
     flow.stages.drain(1 + layers..3);
     flow.build(&mut weights).unwrap()
 }

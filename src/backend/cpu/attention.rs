@@ -1,20 +1,22 @@
 //! Grouped-query attention with an online softmax, on the same tile kernel as the matrices.
 //!
-//! In a cache block, keys are four panels with a key to a lane, and values are panels with a component to a lane.
 //! A query always takes the blocks in order, and merges a partial result after each segment. So it gets the same
 //! bits whether its segments ran on one thread or several, and whichever queries shared its tile.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::cached::Cached;
 use super::pool::Pool;
 use super::product::{GRAIN, Product, split_record};
+use super::rotation::rotate;
 use super::rows::{Rows, SharedRows};
 use super::shared::{Shared, carve};
-use super::simd::{LANES, Simd, VECTOR_BYTES, read};
+use super::simd::Simd;
 use super::softmax::Partial;
-use super::tile::{Ahead, GROUP_PANELS, GROUP_ROWS, Panels, Plain, Records, Sums, multiply};
+use super::tile::{Ahead, GROUP_PANELS, GROUP_ROWS, Panels, Records, Sums, multiply};
 use crate::Result;
+use crate::backend::Mask;
 use crate::cache::{BLOCK_TOKENS, KvLayout};
 use crate::error::error;
 use crate::plan::{Attention, Rotary};
@@ -29,6 +31,23 @@ pub(super) struct Stream<'a> {
     pub position: usize,
     /// Its rows in the buffers.
     pub rows: Range<usize>,
+    pub mask: Option<Mask<'a>>,
+}
+
+impl Stream<'_> {
+    /// The end of the slots that its tokens up to `token` may see.
+    fn horizon(&self, token: usize) -> usize {
+        self.position + if self.mask.is_some() { self.rows.len() } else { token + 1 }
+    }
+
+    /// A bit for each slot that `token` sees in the block from `start`, which lies before its horizon.
+    #[inline(always)]
+    fn visible(&self, token: usize, start: usize) -> u64 {
+        match self.mask {
+            Some(mask) => mask.word(token, start / BLOCK_TOKENS),
+            None => u64::MAX >> (start + BLOCK_TOKENS).saturating_sub(self.position + token + 1),
+        }
+    }
 }
 
 /// Queries of one stream and cached head, token after token.
@@ -58,10 +77,10 @@ pub(super) fn scratch_bytes(head_dim: usize) -> usize {
     4 * (TILE_QUERIES + 1) * (3 * partial_floats(head_dim) + 3 * BLOCK_TOKENS)
 }
 
-/// One attention operation of one step. `P` is the arithmetic, and so the cache's type.
-pub(super) struct Attend<'a, S, P> {
+/// One attention operation of one step. `C` is the cache's type, which decides the arithmetic.
+pub(super) struct Attend<'a, S, C> {
     pub s: S,
-    pub product: PhantomData<fn() -> P>,
+    pub cached: PhantomData<fn() -> C>,
     pub op: &'a Attention,
     pub layout: KvLayout,
     pub streams: &'a [Stream<'a>],
@@ -70,7 +89,7 @@ pub(super) struct Attend<'a, S, P> {
     pub turns: &'a Rows,
 }
 
-impl<S: Simd, P: Product> Attend<'_, S, P> {
+impl<S: Simd, C: Cached> Attend<'_, S, C> {
     pub fn run(&self, pool: &mut Pool, lists: &mut Worklists, output: &mut Rows) -> Result<()> {
         let (s, kv_heads) = (self.s, self.layout.shape.kv_heads);
         self.list_work(lists);
@@ -148,7 +167,7 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                 let count = stream.rows.len() * self.group_size();
                 for first in (0..count).step_by(TILE_QUERIES) {
                     let queries = first..count.min(first + TILE_QUERIES);
-                    let last_position = stream.position + (queries.end - 1) / self.group_size();
+                    let last_position = stream.horizon((queries.end - 1) / self.group_size()) - 1;
                     segments = segments.end..segments.end + last_position / SEGMENT_TOKENS + 1;
                     tiles.push(Tile { stream: index, kv_head, queries, segments: segments.clone() });
                 }
@@ -156,15 +175,17 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
         }
     }
 
-    /// Encodes head number `head` of a row of the input, turned or not. `head_values` ends in zeros.
+    /// Copies head number `head` of a row of the input, turned or not. `head_values` ends in zeros.
     #[inline(always)]
-    fn encode_head(&self, row: usize, head: usize, turned: bool, head_values: &mut [f32], record: &mut [u8]) {
+    fn read_head(&self, row: usize, head: usize, turned: bool, head_values: &mut [f32]) {
         let head_dim = self.layout.shape.head_dim;
         head_values[..head_dim].copy_from_slice(&self.qkv.row(row)[head * head_dim..][..head_dim]);
         if turned {
             Rotary::apply(&self.turns.row(row)[..self.turns.width], head_values);
+            if C::ROTATES && head_dim == head_values.len() {
+                rotate(self.s, head_values);
+            }
         }
-        P::encode(self.s, head_values, record);
     }
 
     /// Writes the keys and values of some tokens that share a block.
@@ -173,44 +194,32 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
         let KvLayout { shape, keys, values, head_bytes } = self.layout;
         let head_values: &mut [f32] = carve(&mut scratch, shape.head_dim.next_multiple_of(GRAIN));
         head_values.fill(0.0);
-        let record: &mut [u8] = carve(&mut scratch, P::record_bytes(head_values.len()));
+        let record: &mut [u8] = carve(&mut scratch, C::Product::record_bytes(head_values.len()));
         let offset =
             self.layout.head_offset((stream.position + tokens.start) / BLOCK_TOKENS, self.op.cache_layer, kv_head);
         // SAFETY: only this task has this block of this head.
-        let block: &mut [u32] = bytemuck::cast_slice_mut(unsafe { stream.cache.slice(offset, head_bytes) });
-        let key_words = shape.head_dim.div_ceil(P::DEPTH);
+        let block = unsafe { stream.cache.slice(offset, head_bytes) };
         for token in tokens {
             let (row, slot) = (stream.rows.start + token, (stream.position + token) % BLOCK_TOKENS);
 
-            self.encode_head(row, self.op.heads + kv_head, true, head_values, record);
+            self.read_head(row, self.op.heads + kv_head, true, head_values);
+            C::encode(self.s, head_values, record);
             let (header, words) = split_record(record);
-            block[KvLayout::KEY_SCALES / 4 + slot] = header.scale.to_bits();
-            let panel = &mut block[keys / 4 + slot / LANES * key_words * LANES..][..key_words * LANES];
-            for (vector, word) in panel.chunks_exact_mut(LANES).zip(bytemuck::cast_slice::<_, u32>(words)) {
-                vector[slot % LANES] = *word;
-            }
+            self.s.store(header.scale, &mut block[KvLayout::KEY_SCALES + 4 * slot..]);
+            C::write_key(words, shape.head_dim.div_ceil(C::UNIT_INPUTS), slot, &mut block[keys..]);
 
-            self.encode_head(row, self.op.heads + shape.kv_heads + kv_head, false, head_values, record);
+            self.read_head(row, self.op.heads + shape.kv_heads + kv_head, false, head_values);
+            C::encode(self.s, head_values, record);
             let (header, words) = split_record(record);
-            block[KvLayout::VALUE_SCALES / 4 + slot] = header.scale.to_bits();
-            let panels = block[values / 4..].chunks_exact_mut(BLOCK_TOKENS / P::DEPTH * LANES);
-            for (panel, components) in panels.zip(words.chunks_exact(VECTOR_BYTES / P::DEPTH)) {
-                let (s, vector) = (self.s, &mut panel[slot / P::DEPTH * LANES..]);
-                let merged = if P::DEPTH == 1 {
-                    s.load(components)
-                } else {
-                    // Two consecutive tokens share a word.
-                    let (new, shift) = (s.widen_u16_to_i32(read(components)), slot % 2 * 16);
-                    s.or(s.shl_i32(new, shift), s.and(s.load(vector), s.splat_i32((1 << shift) - 1)))
-                };
-                s.store(merged, vector);
-            }
+            self.s.store(header.scale, &mut block[KvLayout::VALUE_SCALES + 4 * slot..]);
+            C::write_value(self.s, words, slot, &mut block[values..]);
         }
     }
 
-    /// How many of a tile's queries come before `position`, and so cannot see it.
+    /// How many of a tile's queries cannot see `position` because they come before it.
     fn queries_before(&self, tile: &Tile, position: usize) -> usize {
-        let tokens = position.saturating_sub(self.streams[tile.stream].position);
+        let stream = &self.streams[tile.stream];
+        let tokens = if stream.mask.is_some() { 0 } else { position.saturating_sub(stream.position) };
         (tokens * self.group_size()).saturating_sub(tile.queries.start)
     }
 
@@ -220,11 +229,12 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
         let KvLayout { shape, keys, values, head_bytes } = self.layout;
         let (floats, group_size) = (partial_floats(shape.head_dim), self.group_size());
         let head_values: &mut [f32] = carve(&mut scratch, shape.head_dim.next_multiple_of(GRAIN));
-        let (query_bytes, weight_bytes) = (P::record_bytes(head_values.len()), P::record_bytes(BLOCK_TOKENS));
+        let (query_bytes, weight_bytes) =
+            (C::Product::record_bytes(head_values.len()), C::Product::record_bytes(BLOCK_TOKENS));
         let queries: &mut [u8] = carve(&mut scratch, count * query_bytes);
         let scores: &mut [f32] = carve(&mut scratch, count * BLOCK_TOKENS);
         let weights: &mut [u8] = carve(&mut scratch, count * weight_bytes);
-        let mut positions = [0; TILE_QUERIES];
+        let (mut tokens, mut visible) = ([0; TILE_QUERIES], [0; TILE_QUERIES]);
         let block_offset = |block| self.layout.head_offset(block, self.op.cache_layer, tile.kv_head);
 
         s.enable(
@@ -234,12 +244,13 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                 for (index, query) in tile.queries.clone().enumerate() {
                     let (token, head) = (query / group_size, tile.kv_head * group_size + query % group_size);
                     let record = &mut queries[index * query_bytes..][..query_bytes];
-                    self.encode_head(stream.rows.start + token, head, true, head_values, record);
+                    self.read_head(stream.rows.start + token, head, true, head_values);
+                    C::Product::encode(s, head_values, record);
                     split_record(record).0.scale *= self.op.scale;
                     Partial(&mut partials[index * floats..][..floats]).clear(s);
-                    positions[index] = stream.position + token;
+                    tokens[index] = token;
                 }
-                let end = positions[count - 1] + 1;
+                let end = stream.horizon(tokens[count - 1]);
                 for start in (segment * SEGMENT_TOKENS..end.min((segment + 1) * SEGMENT_TOKENS)).step_by(BLOCK_TOKENS) {
                     // SAFETY: nothing writes the cache while queries attend.
                     let block = unsafe { stream.cache.read(block_offset(start / BLOCK_TOKENS), head_bytes) };
@@ -254,41 +265,40 @@ impl<S: Simd, P: Product> Attend<'_, S, P> {
                     let ahead = |from: usize, stride: usize| Ahead {
                         start: block.as_ptr().wrapping_add(next).wrapping_add(from),
                         stride,
-                        pace: VECTOR_BYTES,
+                        pace: C::UNIT_BYTES,
                     };
                     let first = self.queries_before(tile, start);
+                    (first..count).for_each(|index| visible[index] = stream.visible(tokens[index], start));
+                    if visible[first..count].iter().all(|&word| word == 0) {
+                        continue;
+                    }
 
-                    let units = shape.head_dim.div_ceil(P::DEPTH);
+                    let units = shape.head_dim.div_ceil(C::UNIT_INPUTS);
                     let key_scales = scales(KvLayout::KEY_SCALES);
-                    multiply::<S, Plain<P>>(
+                    multiply::<S, C>(
                         s,
-                        Panels { bytes: &block[keys..], stride: units * VECTOR_BYTES, units, scales: key_scales },
+                        Panels { bytes: &block[keys..], stride: units * C::UNIT_BYTES, units, scales: key_scales },
                         Records { bytes: &queries[first * query_bytes..], stride: query_bytes, count: count - first },
                         Sums { floats: &mut scores[first * BLOCK_TOKENS..], stride: BLOCK_TOKENS, add: false },
-                        ahead(keys, units * VECTOR_BYTES),
+                        ahead(keys, units * C::UNIT_BYTES),
                     );
                     // Three short passes, so that the processor can overlap the queries' long chains.
                     let scores = scores.as_chunks_mut().0;
                     for index in first..count {
                         let mut partial = Partial(&mut partials[index * floats..][..floats]);
-                        partial.raise_peak(s, &scores[index], positions[index] + 1 - start);
+                        partial.raise_peak(s, &scores[index], visible[index]);
                     }
                     for index in first..count {
                         let mut partial = Partial(&mut partials[index * floats..][..floats]);
-                        partial.weigh(
-                            s,
-                            &mut scores[index],
-                            positions[index] + 1 - start,
-                            scales(KvLayout::VALUE_SCALES),
-                        );
+                        partial.weigh(s, &mut scores[index], visible[index], scales(KvLayout::VALUE_SCALES));
                     }
                     for index in first..count {
-                        P::encode(s, &scores[index], &mut weights[index * weight_bytes..][..weight_bytes]);
+                        C::Product::encode(s, &scores[index], &mut weights[index * weight_bytes..][..weight_bytes]);
                     }
-                    let stride = BLOCK_TOKENS / P::DEPTH * VECTOR_BYTES;
-                    let units = BLOCK_TOKENS.min(end - start).div_ceil(P::DEPTH);
+                    let stride = BLOCK_TOKENS / C::UNIT_INPUTS * C::UNIT_BYTES;
+                    let units = BLOCK_TOKENS.min(end - start).div_ceil(C::UNIT_INPUTS);
                     for (group, bytes) in block[values..].chunks_exact(GROUP_PANELS * stride).enumerate() {
-                        multiply::<S, Plain<P>>(
+                        multiply::<S, C>(
                             s,
                             Panels { bytes, stride, units, scales: &[1.0; GROUP_ROWS] },
                             Records {

@@ -1,6 +1,7 @@
 //! The CPU back end: packed weights, kernels for the instruction set at hand, and the engine's own workers.
 
 mod attention;
+mod cached;
 mod calibration;
 mod coded;
 mod formats;
@@ -8,6 +9,8 @@ mod gates;
 mod kernel;
 mod layers;
 mod linear;
+mod loading;
+mod machine;
 mod matrix;
 mod placement;
 mod pool;

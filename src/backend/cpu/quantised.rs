@@ -19,7 +19,7 @@ pub(crate) trait Quantiser: Backend {
 impl<S: Simd> Quantiser for Cpu<S> {
     fn quantise(&self, plan: &Plan, weights: Weights, progress: Progress<'_>) -> Result<Quantised> {
         // Exact precision stores the same bytes on every instruction set.
-        let options = ModelOptions { weights, precision: Precision::Exact };
+        let options = ModelOptions { weights, precision: Precision::Exact, ..Default::default() };
         Ok(Quantised(CpuProgram::new(self.s, self.pool.clone(), plan, options, progress)?.into_matrices()))
     }
 }

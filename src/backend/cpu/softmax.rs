@@ -1,6 +1,6 @@
 //! Softmax-weighted sums that are built up a block of keys at a time.
 
-use super::simd::math::{exp, lane_numbers, max_lanes, sum_lanes};
+use super::simd::math::{exp, max_lanes, sum_lanes};
 use super::simd::{LANES, Simd};
 use crate::cache::BLOCK_TOKENS;
 
@@ -28,9 +28,9 @@ impl Partial<'_> {
         s.store(s.splat(f32::MIN), peak);
     }
 
-    /// Makes the sums relative to the largest score so far, the first `visible` of this block included.
+    /// Makes the sums relative to the largest score so far, those of this block that have a bit in `visible` included.
     #[inline(always)]
-    pub fn raise_peak<S: Simd>(&mut self, s: S, scores: &[f32; BLOCK_TOKENS], visible: usize) {
+    pub fn raise_peak<S: Simd>(&mut self, s: S, scores: &[f32; BLOCK_TOKENS], visible: u64) {
         let (sums, peak_slot) = self.split();
         let earlier_peak = s.load(peak_slot);
         let mut peak = earlier_peak;
@@ -53,7 +53,7 @@ impl Partial<'_> {
         &mut self,
         s: S,
         scores: &mut [f32; BLOCK_TOKENS],
-        visible: usize,
+        visible: u64,
         value_scales: &[f32; BLOCK_TOKENS],
     ) {
         let (sums, peak_slot) = self.split();
@@ -82,19 +82,22 @@ impl Partial<'_> {
         s.store(peak, peak_slot);
     }
 
-    /// Writes the weighted mean.
+    /// Writes the weighted mean, or zeros if no key was seen.
     #[inline(always)]
     pub fn finish<S: Simd>(&self, s: S, out: &mut [f32]) {
-        let inverse = 1.0 / s.first::<f32>(sum_lanes(s, s.load(&self.0[self.0.len() - 2 * LANES..])));
+        let total: f32 = s.first(sum_lanes(s, s.load(&self.0[self.0.len() - 2 * LANES..])));
+        let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
         out.iter_mut().zip(&*self.0).for_each(|(out, sum)| *out = sum * inverse);
     }
 }
 
-/// Of vector `index` of a block: `seen` for the first `visible` keys, `hidden` for the rest, whatever lies there.
+/// Of vector `index` of a block: `seen` for the keys with a bit in `visible`, `hidden` for the rest, whatever lies there.
 #[inline(always)]
-fn mask<S: Simd>(s: S, index: usize, visible: usize, seen: S::V, hidden: S::V) -> S::V {
-    if visible >= BLOCK_TOKENS {
+fn mask<S: Simd>(s: S, index: usize, visible: u64, seen: S::V, hidden: S::V) -> S::V {
+    if visible == u64::MAX {
         return seen;
     }
-    s.select_less(lane_numbers(s), s.splat(visible as f32 - (index * LANES) as f32), seen, hidden)
+    const LANE_BITS: [i32; LANES] = seq_macro::seq!(LANE in 0..16 { [#(1 << LANE,)*] });
+    let bits = s.and(s.splat_i32((visible >> (index * LANES)) as i32), s.load(&LANE_BITS));
+    s.select_less(s.zero(), s.i32_to_f32(bits), seen, hidden)
 }

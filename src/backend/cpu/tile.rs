@@ -281,7 +281,7 @@ impl Tile<'_> {
                 for p in 0..P {
                     fetch(ahead.wrapping_add(p * ahead_stride), run * O::UNIT_BYTES);
                 }
-                unrolled!(index < RUN_BYTES.div_ceil(O::UNIT_BYTES), 4, {
+                unrolled!(index < RUN_BYTES.div_ceil(O::UNIT_BYTES), 8, {
                     // SAFETY: the caller's promise.
                     unsafe { O::accumulate(s, &mut sums, panels, records, first + index) };
                 });

@@ -3,12 +3,14 @@
 mod mixers;
 mod residual;
 
-use super::{Backend, Program, Progress, Span, WeightBytes, output_rows};
-use crate::cache::{KvDtype, KvShape};
+use std::sync::Arc;
+
+use super::{Backend, Program, Progress, Source, Span, WeightBytes, check_cancelled, output_rows};
+use crate::cache::{BLOCK_TOKENS, KvDtype, KvLayout, KvShape};
 use crate::error::ensure;
 use crate::memory::{Allocator, Host, Pages};
-use crate::plan::{Attention, Choice, Epilogue, Experts, Linear, MatrixId, Norm, Op, Plan, Rotary};
-use crate::{ModelOptions, Result, Weights};
+use crate::plan::{Attention, Choice, Epilogue, Experts, Linear, MatrixId, Norm, Op, Plan, Rotary, Vector};
+use crate::{KvCache, ModelOptions, Result, Weights};
 
 pub(crate) struct Reference;
 
@@ -23,6 +25,7 @@ impl Backend for Reference {
 
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
         ensure!(options.weights == Weights::Stored, Unsupported, "the reference back end runs stored weights only");
+        ensure!(options.kv_cache == KvCache::Full, Unsupported, "the reference back end has no 8-bit cache");
         let mut matrices = Vec::new();
         for matrix in &plan.matrices {
             let mut values = Pages::new(4 * matrix.rows() * matrix.columns())?;
@@ -30,13 +33,13 @@ impl Backend for Reference {
             matrices.push(values);
             progress(matrices.len() as f32 / plan.matrices.len() as f32)?;
         }
-        Ok(Box::new(ReferenceProgram { plan: plan.clone(), matrices }))
+        Ok(Box::new(ReferenceProgram { plan: plan.clone(), matrices: matrices.into() }))
     }
 }
 
 struct ReferenceProgram {
     plan: Plan,
-    matrices: Vec<Pages>,
+    matrices: Arc<[Pages]>,
 }
 
 /// One token's row of every buffer.
@@ -51,33 +54,58 @@ impl Program for ReferenceProgram {
         WeightBytes::of(&self.plan, |index| self.matrices[index].len())
     }
 
+    fn derive(&self, plan: &Plan) -> Result<Box<dyn Program>> {
+        Ok(Box::new(Self { plan: plan.clone(), matrices: self.matrices.clone() }))
+    }
+
+    fn takes_extras(&self) -> bool {
+        true
+    }
+
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()> {
-        let ids: Vec<u32> = spans.iter().flat_map(|span| span.tokens).copied().collect();
         let blank: Token = self.plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
-        let mut tokens = vec![blank; ids.len()];
+        let mut tokens = vec![blank; spans.iter().map(|span| span.tokens.len()).sum()];
         for state in spans.iter_mut().filter_map(|span| span.state.as_mut()) {
             if let Some(start) = &mut state.start {
                 Pages::of(state.recurrent).copy_from_slice(Pages::of(*start));
             }
         }
         for op in &self.plan.ops {
+            check_cancelled(spans)?;
             match op {
                 Op::Embed { table, output } => {
                     let (table, width) = (self.matrices[table.0].as_floats(), self.plan.width(*output));
-                    for (token, &id) in tokens.iter_mut().zip(&ids) {
-                        token[output.0] = table[id as usize * width..][..width].to_vec();
+                    for (token, source) in tokens.iter_mut().zip(spans.iter().flat_map(|span| span.sources(width))) {
+                        token[output.0] = match source {
+                            Source::Id(id) => table[id as usize * width..][..width].to_vec(),
+                            Source::Row(row) => row.to_vec(),
+                        };
                     }
                 }
                 Op::Linear(linear) => tokens.iter_mut().for_each(|token| self.linear(linear, token)),
-                Op::Attention(attention) => {
-                    let mut tokens = tokens.iter_mut();
-                    for span in spans.iter_mut() {
-                        let cache = Pages::of(span.kv).as_floats_mut();
-                        for (position, token) in (span.position..span.position + span.tokens.len()).zip(&mut tokens) {
-                            self.attention(attention, token, position, cache);
+                Op::Normalize(op) => tokens.iter_mut().for_each(|token| {
+                    let groups = token[op.input.0].chunks(op.group).zip(op.norm.gain.chunks(op.group));
+                    let normed = |(x, gain)| Norm { gain: Vector::from(gain), ..op.norm }.apply(x);
+                    let values: Vec<f32> = groups.flat_map(normed).collect();
+                    token[op.output.0][..values.len()].copy_from_slice(&values);
+                }),
+                Op::Add { input, output } => {
+                    tokens.iter_mut().for_each(|token| token[output.0] = add(&token[output.0], &token[input.0]));
+                }
+                Op::AddVector { vector, output } => {
+                    tokens.iter_mut().for_each(|token| token[output.0] = add(&token[output.0], vector));
+                }
+                Op::Visit(op) => {
+                    for (span, tokens) in by_span(spans, &mut tokens) {
+                        let columns = |token: &Token| token[op.buffer.0][op.columns.clone()].to_vec();
+                        let mut rows: Vec<f32> = tokens.iter().flat_map(columns).collect();
+                        span.visit(op, &mut rows)?;
+                        for (token, row) in tokens.iter_mut().zip(rows.chunks(op.columns.len())) {
+                            token[op.buffer.0][op.columns.clone()].copy_from_slice(row);
                         }
                     }
                 }
+                Op::Attention(op) => by_span(spans, &mut tokens).for_each(|(span, own)| self.attention(op, span, own)),
                 Op::LatentAttention(op) => in_order(spans, &mut tokens, |token, position, latents, _| {
                     self.latent_attention(op, token, position, latents);
                 }),
@@ -126,41 +154,59 @@ impl ReferenceProgram {
         token[op.output.0] = finish(op.epilogue, sum, &token[op.output.0]);
     }
 
-    /// The cache is `[position][layer][all keys, then all values]`.
-    fn attention(&self, op: &Attention, token: &mut Token, position: usize, cache: &mut [f32]) {
+    /// A block of the cache is `[slot][layer][all keys, then all values]`.
+    fn attention(&self, op: &Attention, span: &mut Span, tokens: &mut [Token]) {
         let KvShape { layers, kv_heads, head_dim } = self.plan.kv;
-        let kv_width = kv_heads * head_dim;
-        let row_at = |position: usize| (position * layers + op.cache_layer) * 2 * kv_width;
-
-        let mut qkv = token[op.qkv.0].clone();
-        let mut turns = vec![0.0; 2 * self.plan.rotary.frequencies.len()];
-        self.plan.rotary.turns(position, &mut turns);
-        qkv.chunks_mut(head_dim).take(op.heads + kv_heads).for_each(|head| Rotary::apply(&turns, head));
-        let (queries, kv) = qkv.split_at(op.heads * head_dim);
-        cache[row_at(position)..][..2 * kv_width].copy_from_slice(kv);
-
-        for (head, (query, out)) in queries.chunks(head_dim).zip(token[op.output.0].chunks_mut(head_dim)).enumerate() {
-            let kv_head = head / (op.heads / kv_heads);
-            let key = |position| &cache[row_at(position) + kv_head * head_dim..][..head_dim];
-            let value = |position| &cache[row_at(position) + kv_width + kv_head * head_dim..][..head_dim];
-            let weights = softmax((0..=position).map(|past| dot(query, key(past)) * op.scale).collect());
-            for (component, out) in out.iter_mut().enumerate() {
-                *out = weights.iter().enumerate().map(|(past, weight)| weight * value(past)[component]).sum();
+        let (kv_width, layout) = (kv_heads * head_dim, KvLayout::new(self.plan.kv, KvDtype::F32));
+        let row_at = |slot: usize| {
+            layout.head_offset(slot / BLOCK_TOKENS, 0, 0) / 4
+                + (slot % BLOCK_TOKENS * layers + op.cache_layer) * 2 * kv_width
+        };
+        let mut queries = Vec::new();
+        for (index, token) in tokens.iter().enumerate() {
+            let (mut qkv, mut turns) = (token[op.qkv.0].clone(), vec![0.0; 2 * self.plan.rotary.frequencies.len()]);
+            self.plan.rotary.turns(span.turn_position(index), &mut turns);
+            qkv.chunks_mut(head_dim).take(op.heads + kv_heads).for_each(|head| Rotary::apply(&turns, head));
+            let kv = qkv.split_off(op.heads * head_dim);
+            Pages::of(span.kv).as_floats_mut()[row_at(span.position + index)..][..kv.len()].copy_from_slice(&kv);
+            queries.push(qkv);
+        }
+        let (cache, end) = (Pages::of(span.kv).as_floats(), span.position + tokens.len());
+        for (index, (token, queries)) in tokens.iter_mut().zip(queries).enumerate() {
+            let sees =
+                |&slot: &usize| span.extras.mask.map_or(slot <= span.position + index, |mask| mask.sees(index, slot));
+            let seen: Vec<usize> = (0..end).filter(sees).collect();
+            let heads = queries.chunks(head_dim).zip(token[op.output.0].chunks_mut(head_dim));
+            for (head, (query, out)) in heads.enumerate() {
+                let kv_head = head / (op.heads / kv_heads);
+                let key = |slot| &cache[row_at(slot) + kv_head * head_dim..][..head_dim];
+                let value = |slot| &cache[row_at(slot) + kv_width + kv_head * head_dim..][..head_dim];
+                let weights = softmax(seen.iter().map(|&slot| dot(query, key(slot)) * op.scale).collect());
+                for (component, out) in out.iter_mut().enumerate() {
+                    *out = seen.iter().zip(&weights).map(|(&slot, weight)| weight * value(slot)[component]).sum();
+                }
             }
         }
     }
 }
 
+fn by_span<'a, 'b>(
+    spans: &'a mut [Span<'b>],
+    mut tokens: &'a mut [Token],
+) -> impl Iterator<Item = (&'a mut Span<'b>, &'a mut [Token])> {
+    spans.iter_mut().map(move |span| {
+        let own = tokens.split_off_mut(..span.tokens.len()).expect("each token has a row");
+        (span, own)
+    })
+}
+
 /// Shows `visit` each token in turn, with its position and its sequence's latents and recurrent state.
 fn in_order(spans: &mut [Span], tokens: &mut [Token], visit: impl Fn(&mut Token, usize, &mut [f32], &mut [f32])) {
-    let mut tokens = tokens.iter_mut();
-    for span in spans {
+    for (span, tokens) in by_span(spans, tokens) {
         let state = span.state.as_mut().expect("the plan has state");
         let (latents, recurrent) =
             (Pages::of(state.latents).as_floats_mut(), Pages::of(state.recurrent).as_floats_mut());
-        for (position, token) in (span.position..span.position + span.tokens.len()).zip(&mut tokens) {
-            visit(token, position, latents, recurrent);
-        }
+        (span.position..).zip(tokens).for_each(|(position, token)| visit(token, position, latents, recurrent));
     }
 }
 

@@ -97,7 +97,7 @@ fn time_once(model: &Model, Case { work, tokens: count, depth, batch }: Case) ->
         }
         for sequence in &sequences {
             std::hint::black_box(sequence.logits()?);
-            cache_bytes += sequence.cache().used_bytes();
+            cache_bytes += sequence.used_bytes();
         }
     }
     Ok((start.elapsed().as_secs_f64(), cache_bytes / steps))

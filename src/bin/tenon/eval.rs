@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::ProgressIterator;
 use serde::Serialize;
-use tenon::{Model, ModelOptions, Precision, SequenceOptions, TextOptions, Weights};
+use tenon::{Model, ModelOptions, Precision, SequenceOptions, TextOptions};
 
 use crate::loading::ModelArguments;
 
@@ -72,7 +72,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let tokens = model.tokenizer()?.encode(&text, TextOptions::default())?;
     let length = arguments.piece_tokens as usize;
     ensure!(tokens.len() >= length, "the text has {} tokens, and a piece needs {length}", tokens.len());
-    let exact = source.load(ModelOptions { weights: Weights::Stored, precision: Precision::Exact })?;
+    let exact = source.load(ModelOptions { precision: Precision::Exact, ..Default::default() })?;
 
     let mut sums = Report::default();
     for piece in tokens.chunks_exact(length).take(arguments.pieces.get()).progress() {

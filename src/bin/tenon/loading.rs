@@ -6,7 +6,9 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use tenon::{Device, Engine, EngineOptions, Inspection, InstructionSet, Model, ModelOptions, Precision, Weights};
+use tenon::{
+    Device, Engine, EngineOptions, Inspection, InstructionSet, KvCache, Model, ModelOptions, Precision, Weights,
+};
 
 use crate::hub;
 
@@ -31,6 +33,7 @@ macro_rules! choice {
 
 choice!(WeightsChoice for Weights: Stored, Q8, Q4);
 choice!(PrecisionChoice for Precision: Fast, Exact);
+choice!(KvCacheChoice for KvCache: Full, Q8);
 choice!(DeviceChoice for Device: Auto, Cpu, Cuda);
 choice!(InstructionSetChoice for InstructionSet: Portable, Avx2, AvxVnni, Avx512);
 
@@ -44,6 +47,9 @@ pub struct ModelArguments {
     /// `exact` computes and caches in 32-bit floats
     #[arg(long, default_value = "fast", ignore_case = true)]
     pub precision: PrecisionChoice,
+    /// `q8` caches keys and values in 8 bits
+    #[arg(long, default_value = "full", ignore_case = true)]
+    kv_cache: KvCacheChoice,
     /// Where the model runs
     #[arg(long, default_value = "auto", ignore_case = true)]
     device: DeviceChoice,
@@ -57,7 +63,7 @@ pub struct ModelArguments {
 
 impl ModelArguments {
     pub fn options(&self) -> ModelOptions {
-        ModelOptions { weights: self.weights.into(), precision: self.precision.into() }
+        ModelOptions { weights: self.weights.into(), precision: self.precision.into(), kv_cache: self.kv_cache.into() }
     }
 
     /// Starts the engine, and finds or downloads the model.

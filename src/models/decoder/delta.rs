@@ -58,7 +58,7 @@ impl Delta {
             strength,
             norm: b.norm(&format!("{prefix}.o_norm"), self.head_dim, site.norm.epsilon)?,
             gate,
-            state: b.state().add_recurrent(self.heads * DeltaAttention::head_floats(self.head_dim, self.taps)),
+            state: 0..self.heads * DeltaAttention::head_floats(self.head_dim, self.taps),
             output,
         };
         b.push(Op::DeltaAttention(op));
@@ -82,6 +82,6 @@ impl Delta {
         let logs = if fits { tensor.to_f32()? } else { Vec::new() };
         let is_per_head = fits && logs[heads..].iter().all(|&log| log == 0.0);
         ensure!(is_per_head, InvalidModel, "tensor {tensor:?} does not hold one value for each of {heads} heads");
-        Ok(logs[..heads].iter().map(|log| log.exp()).collect())
+        Ok(logs[..heads].iter().map(|&log| f64::from(log).exp() as f32).collect())
     }
 }

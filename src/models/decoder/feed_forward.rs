@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::ensure;
 use crate::flow::{PlanBuilder, Projection};
 use crate::models::limits::{MAX_HEADS, MAX_WIDTH, check_positive, check_sizes};
-use crate::plan::{BufferId, Epilogue, Expert, Experts, MAX_CHOSEN, Op, Rounding, Router};
+use crate::plan::{BufferId, Epilogue, Expert, Experts, MAX_CHOSEN, Op, Rounding, Router, Scoring};
 use crate::weights::{Tensor, WeightLoader, linear_weight};
 
 /// One expert, whole. Each projection is in the format in which it is stored; in NVFP4, each has its own
@@ -42,27 +42,32 @@ pub(in crate::models) struct Dense {
     pub width: usize,
     /// A gated epilogue.
     pub gate: Epilogue,
+    pub biased: bool,
 }
 
 impl Dense {
+    pub fn new(width: usize, gate: Epilogue) -> Self {
+        Self { width, gate, biased: false }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         check_sizes(&[("intermediate_size", self.width, MAX_WIDTH)])
     }
 
     pub(super) fn add(&self, b: &mut PlanBuilder, prefix: &str, site: &Site) -> Result<()> {
         let (gated, down) = self.widen(b, prefix, site)?;
-        site.finish(b, gated, None, down);
+        b.linear(gated, None, down, site.epilogue, site.output);
         Ok(())
     }
 
-    /// Adds the first half of the block. Gives its result, and the matrix of the second half.
-    fn widen(&self, b: &mut PlanBuilder, prefix: &str, site: &Site) -> Result<(BufferId, Tensor)> {
+    /// Adds the first half of the block. Gives its result, and the projection of the second half.
+    fn widen(&self, b: &mut PlanBuilder, prefix: &str, site: &Site) -> Result<(BufferId, Projection)> {
         let d = b.width(site.input);
         let w = ExpertWeights::load(b.weights(), prefix, d, self.width)?;
-        let gate_up = Projection { matrix: b.new_matrix(vec![w.gate_proj, w.up_proj], Rounding::Any), bias: None };
+        let gate_up = b.stack(vec![w.gate_proj, w.up_proj], self.biased)?;
         let gated = b.buffer("gated", self.width);
         b.linear(site.input, Some(site.norm.clone()), gate_up, self.gate, gated);
-        Ok((gated, w.down_proj))
+        Ok((gated, b.stack(vec![w.down_proj], self.biased)?))
     }
 }
 
@@ -82,6 +87,7 @@ pub(in crate::models) struct Mixture {
     pub routed: usize,
     /// Stored as one wide expert, which every token uses.
     pub shared: usize,
+    pub scoring: Scoring,
     pub chosen: usize,
     pub groups: usize,
     pub kept_groups: usize,
@@ -119,9 +125,12 @@ impl Mixture {
         let shared =
             (self.shared > 0).then(|| shared.widen(b, &format!("{prefix}.shared_experts"), site)).transpose()?;
 
-        let Self { chosen, groups, kept_groups, normalize, .. } = *self;
-        let bias = b.vector(&format!("{prefix}.gate.e_score_correction_bias"), &[self.routed])?;
-        let router = Router { bias, chosen, groups, kept_groups, normalize, scale: self.scale as f32 };
+        let Self { scoring, chosen, groups, kept_groups, normalize, .. } = *self;
+        let bias = match scoring {
+            Scoring::Sigmoid => b.vector(&format!("{prefix}.gate.e_score_correction_bias"), &[self.routed])?,
+            Scoring::Softmax => vec![0.0; self.routed].into(),
+        };
+        let router = Router { scoring, bias, chosen, groups, kept_groups, normalize, scale: self.scale as f32 };
         let inputs = self.latent.map_or(d, |latent| latent.width);
         let expert = |index| {
             let w = ExpertWeights::load(b.weights(), &format!("{prefix}.experts.{index}"), inputs, self.expert.width)?;
@@ -144,7 +153,7 @@ impl Mixture {
             b.push(Op::Experts(op));
         }
         if let Some((gated, down)) = shared {
-            Site { epilogue: Epilogue::Add, norm: site.norm.clone(), ..*site }.finish(b, gated, None, down);
+            b.linear(gated, None, down, Epilogue::Add, site.output);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use super::Site;
 use crate::Result;
+use crate::cache::History;
 use crate::error::ensure;
 use crate::flow::PlanBuilder;
 use crate::models::limits::{MAX_HEADS, MAX_WIDTH, check_sizes};
@@ -148,7 +149,7 @@ impl Latent {
             scale: self.scale,
             selection,
             gate,
-            history: b.state().add_history(width, 1),
+            history: History::new(width, 1),
             output,
         };
         b.push(Op::LatentAttention(op));
@@ -197,8 +198,8 @@ impl PooledIndex {
             places: b.vector(&format!("{prefix}.index_kpool_compress_ape"), &[pool_tokens, dim])?,
             queries: b.project(source, Some(norm), vec![queries], Rounding::Stored, "index queries"),
             weights: site.project(b, "index weights", vec![weights], Rounding::None),
-            history: b.state().add_history(dim, pool_tokens),
-            unfinished: b.state().add_recurrent(pool_tokens * 2 * dim),
+            history: History::new(dim, pool_tokens),
+            unfinished: 0..pool_tokens * 2 * dim,
             selection,
         };
         b.push(Op::Indexer(op));

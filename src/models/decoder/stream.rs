@@ -58,12 +58,12 @@ impl Stream {
         }
     }
 
-    /// Follows the embedding.
-    pub(super) fn start(self, b: &mut PlanBuilder) {
-        if let Self::Hyper { streams, .. } = self {
-            let streams = streams_buffer(b, streams);
-            b.push(Op::Residual(Residual::Spread { input: HIDDEN, streams }));
-        }
+    /// Follows the embedding. Gives the buffer that carries a token from layer to layer.
+    pub(super) fn start(self, b: &mut PlanBuilder) -> BufferId {
+        let Self::Hyper { streams, .. } = self else { return PlanBuilder::SUM };
+        let streams = streams_buffer(b, streams);
+        b.push(Op::Residual(Residual::Spread { input: HIDDEN, streams }));
+        streams
     }
 
     /// Adds `block`, with what leads into it and out of it.
@@ -86,12 +86,8 @@ impl Stream {
             Self::Blended { block_layers } => {
                 let input = blend(b, &format!("{layer}.{blend_name}"), norm_epsilon)?;
                 let starts_sum = matches!(place, Place::Mixer { index } if index % block_layers == 0);
-                if starts_sum {
-                    b.start_sum();
-                }
                 let epilogue = if starts_sum { Epilogue::Store } else { Epilogue::Add };
-                let output = b.sums().last().copied().unwrap_or(HIDDEN);
-                block(b, &Site { input, norm, epilogue, output })
+                block(b, &Site { input, norm, epilogue, output: PlanBuilder::SUM })
             }
             Self::Hyper { streams: n, sinkhorn_rounds, epsilon } => {
                 let (name, coefficients) = (format!("{layer}.{hyper_name}"), n * (n + 2));
@@ -129,15 +125,12 @@ fn streams_buffer(b: &mut PlanBuilder, streams: usize) -> BufferId {
     b.buffer("streams", streams * b.width(HIDDEN))
 }
 
+/// Over all sums that the finished flow has at this point.
 fn blend(b: &mut PlanBuilder, name: &str, epsilon: f32) -> Result<BufferId> {
     let d = b.width(HIDDEN);
     let gain = b.vector(&format!("{name}_norm.weight"), &[d])?;
     let projection = b.weight(name, "_proj", [1, d])?.to_f32()?;
-    let sources = b.sums().to_vec();
-    if let [only] = sources[..] {
-        return Ok(only);
-    }
     let (query, output) = (gain.iter().zip(projection).map(|(g, p)| g * p).collect(), b.buffer("blended", d));
-    b.push(Op::Residual(Residual::Blend { sources, query, epsilon, output }));
+    b.push(Op::Residual(Residual::Blend { sources: Vec::new(), query, epsilon, output }));
     Ok(output)
 }

@@ -1,4 +1,4 @@
-//! The operations of models with experts, latent attention, delta attention or several residual streams.
+//! Operations beyond products and grouped attention: experts, latent and delta attention, and residual paths.
 
 mod delta;
 mod experts;
@@ -8,6 +8,7 @@ mod lanes;
 mod latent;
 mod latent_softmax;
 mod residual;
+mod rowwise;
 mod streams;
 
 use delta::PackedDelta;
@@ -24,7 +25,9 @@ use super::simd::Simd;
 use crate::Result;
 use crate::backend::Span;
 use crate::cache::{KvDtype, StateShape};
-use crate::plan::{BufferId, DeltaAttention, Experts, Indexer, LatentAttention, Linear, Op, Plan, Residual};
+use crate::plan::{
+    BufferId, DeltaAttention, Experts, Indexer, LatentAttention, Linear, Normalize, Op, Plan, Residual, Vector,
+};
 
 /// An operation with its weights laid out.
 pub(super) enum Layer {
@@ -33,6 +36,9 @@ pub(super) enum Layer {
     Delta(PackedDelta),
     Experts(PackedExperts),
     Residual(Residual),
+    Normalize(Normalize),
+    Add { input: BufferId, output: BufferId },
+    AddVector { vector: Vector, output: BufferId },
 }
 
 /// What these operations write during a step, apart from buffers and caches.
@@ -105,6 +111,9 @@ impl Layer {
             Self::Delta(op) => op.run(step, &Streams::new(spans, shape, dtype)),
             Self::Experts(op) => op.run(step, &mut work.experts, &mut work.products),
             Self::Residual(op) => residual::run(op, step),
+            Self::Normalize(op) => rowwise::normalize(op, step),
+            &Self::Add { input, output } => rowwise::add(input, output, step),
+            Self::AddVector { vector, output } => rowwise::add_vector(vector, *output, step),
         }
     }
 }
@@ -126,6 +135,19 @@ impl<'a> Sources<'a> {
     fn get(&self, buffer: BufferId) -> &'a Rows {
         self.before.get(buffer.0).unwrap_or_else(|| &self.after[buffer.0 - self.before.len() - 1])
     }
+}
+
+/// Is given the other buffers, a token, its values in the buffer to write, and scratch memory.
+type Work<'a> = dyn Fn(&Sources, usize, &mut [f32], &mut [u8]) + Sync + 'a;
+
+fn for_each_token<S>(step: &mut Step<S>, output: BufferId, work: &Work) -> Result<()> {
+    let (sources, output) = Sources::beside(step.buffers, output);
+    let (width, output) = (output.width, output.share());
+    step.pool.for_each(step.rows, |token, scratch| {
+        // SAFETY: each task has its own row.
+        work(&sources, token, unsafe { output.columns(token, 0, width) }, scratch);
+        Ok(())
+    })
 }
 
 /// One of the many products of an operation, which reads and writes rows of the operation's own.

@@ -1,11 +1,11 @@
 //! Attention residuals and hyper-connections, a task for each token.
 
 use super::lanes::{add_scaled, dot};
-use super::{Sources, Step};
+use super::{Step, for_each_token};
 use crate::Result;
 use crate::backend::cpu::shared::carve;
 use crate::backend::cpu::simd::Simd;
-use crate::plan::{BufferId, Residual};
+use crate::plan::Residual;
 
 pub(super) fn run<S: Simd>(op: &Residual, step: &mut Step<S>) -> Result<()> {
     let s = step.s;
@@ -51,19 +51,6 @@ pub(super) fn run<S: Simd>(op: &Residual, step: &mut Step<S>) -> Result<()> {
             weighted_sum(s, std::iter::repeat(1.0 / streams.len() as f32).zip(streams), out);
         }),
     }
-}
-
-/// Is given the other buffers, a token, its values in the buffer to write, and scratch memory.
-type Work<'a> = dyn Fn(&Sources, usize, &mut [f32], &mut [u8]) + Sync + 'a;
-
-fn for_each_token<S>(step: &mut Step<S>, output: BufferId, work: &Work) -> Result<()> {
-    let (sources, output) = Sources::beside(step.buffers, output);
-    let (width, output) = (output.width, output.share());
-    step.pool.for_each(step.rows, |token, scratch| {
-        // SAFETY: each task has its own row.
-        work(&sources, token, unsafe { output.columns(token, 0, width) }, scratch);
-        Ok(())
-    })
 }
 
 fn weighted_sum<'a, S: Simd>(s: S, terms: impl Iterator<Item = (f32, &'a [f32])>, out: &mut [f32]) {
