@@ -1,12 +1,10 @@
-// Streams a model's answer to a chat.
-//   answer MODEL_FOLDER '[{"role": "user", "content": "Why is the sky blue?"}]'
+// Streams a model's answer to a chat, optionally as JSON that fits a schema.
+//   answer MODEL_FOLDER '[{"role": "user", "content": "Why is the sky blue?"}]' [SCHEMA]
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <tenon.h>
-
-enum { MAX_ANSWER_TOKENS = 256 };
 
 static void check(tenon_error *error) {
     if (error) {
@@ -16,48 +14,32 @@ static void check(tenon_error *error) {
     }
 }
 
-static void show(tenon_text *piece) {
-    fwrite(tenon_text_data(piece), 1, tenon_text_length(piece), stdout);
-    fflush(stdout);
-    tenon_text_free(piece);
-}
-
 int main(int argc, char **argv) {
-    if (argc != 3) {
-        fprintf(stderr, "usage: %s MODEL_FOLDER MESSAGES_JSON\n", argv[0]);
+    if (argc != 3 && argc != 4) {
+        fprintf(stderr, "usage: %s MODEL_FOLDER MESSAGES_JSON [SCHEMA_JSON]\n", argv[0]);
         return 2;
     }
     tenon_engine *engine;
     tenon_model *model;
-    tenon_sequence *sequence;
-    tenon_sampler *sampler;
-    tenon_detokenizer *detokenizer;
-    tenon_tokens *prompt;
-    tenon_text *piece;
+    tenon_generator *generator;
+    tenon_request *request;
+    tenon_request_options options = {.size = sizeof options, .max_tokens = 256, .json_schema = argv[3]};
     check(tenon_engine_create(NULL, &engine));
     check(tenon_model_load(engine, argv[1], NULL, &model));
-    check(tenon_sequence_create(model, NULL, &sequence));
-    check(tenon_sampler_create(NULL, &sampler));
-    check(tenon_detokenizer_create(model, &detokenizer));
+    check(tenon_generator_create(model, NULL, &generator));
+    check(tenon_generator_start_chat(generator, argv[2], strlen(argv[2]), &options, &request));
 
-    check(tenon_tokenize_chat(model, argv[2], strlen(argv[2]), &prompt));
-    check(tenon_prefill(sequence, tenon_tokens_data(prompt), tenon_tokens_count(prompt)));
-    for (int count = 0; count < MAX_ANSWER_TOKENS; count++) {
-        int32_t token;
-        check(tenon_sample(sampler, sequence, &token));
-        if (tenon_model_is_end_token(model, token)) break;
-        check(tenon_detokenizer_push(detokenizer, token, &piece));
-        show(piece);
-        check(tenon_decode(sequence, token));
+    for (tenon_piece *piece; check(tenon_request_pull(request, &piece)), piece; tenon_piece_free(piece)) {
+        fwrite(piece->text, 1, piece->text_length, stdout);
+        for (size_t i = 0; i < piece->tool_call_count; i++)
+            printf("\n%s(%s)", piece->tool_calls[i].name, piece->tool_calls[i].arguments);
+        if (piece->finish) putchar('\n');
+        fflush(stdout);
+        if (piece->finish == TENON_FINISH_LENGTH) fprintf(stderr, "cut at %zu tokens\n", piece->usage->generated_tokens);
     }
-    check(tenon_detokenizer_finish(detokenizer, &piece));
-    show(piece);
-    putchar('\n');
 
-    tenon_tokens_free(prompt);
-    tenon_detokenizer_free(detokenizer);
-    tenon_sampler_free(sampler);
-    tenon_sequence_free(sequence);
+    tenon_request_free(request);
+    tenon_generator_free(generator);
     tenon_model_free(model);
     tenon_engine_free(engine);
     return 0;

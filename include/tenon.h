@@ -74,6 +74,45 @@
 // A collective failed, or the ranks disagree.
 #define TENON_ERROR_COLLECTIVE 14
 
+// Keep nothing of past requests, and share nothing between running ones.
+#define TENON_GENERATOR_NO_PREFIX_REUSE 1
+
+// A request failed or was refused, or had to give up its memory.
+#define TENON_LOG_WARNING 1
+
+// The generator's limits, and each request's start and end.
+#define TENON_LOG_INFO 2
+
+// More pieces follow.
+#define TENON_FINISH_NONE 0
+
+// The model ended its turn, or the constraint allows nothing more.
+#define TENON_FINISH_END 1
+
+// The model ended a turn in which it called tools.
+#define TENON_FINISH_TOOL_CALLS 2
+
+// One of the request's stop strings or stop tokens came.
+#define TENON_FINISH_STOP 3
+
+// The request has generated `max_tokens`.
+#define TENON_FINISH_LENGTH 4
+
+// The context is full.
+#define TENON_FINISH_CONTEXT 5
+
+// Always take the most likely token, whatever the temperature and the model's defaults.
+#define TENON_REQUEST_GREEDY 1
+
+// Give each piece its token's log-probability.
+#define TENON_REQUEST_LOGPROBS 2
+
+// Go on past the model's end tokens, unless there is a constraint.
+#define TENON_REQUEST_IGNORE_END_TOKENS 4
+
+// Never guess tokens ahead. The answer is the same either way.
+#define TENON_REQUEST_NO_DRAFTING 8
+
 // Keep the checkpoint's values.
 #define TENON_WEIGHTS_STORED 0
 
@@ -95,6 +134,9 @@
 // Text such as "<|im_end|>" becomes its control token instead of staying text. Not for text from users.
 #define TENON_TOKENIZE_CONTROL_TOKENS 2
 
+// The messages of a plain chat, for hosts that would rather not write JSON.
+typedef struct tenon_conversation tenon_conversation;
+
 // Turns a stream of tokens into text, a piece at a time.
 typedef struct tenon_detokenizer tenon_detokenizer;
 
@@ -104,11 +146,18 @@ typedef struct tenon_engine tenon_engine;
 // Why a call failed. The caller owns it.
 typedef struct tenon_error tenon_error;
 
+// Generates text for any number of requests, from any number of threads, in shared passes over a model's weights.
+// It has no thread of its own, and works only during `tenon_request_pull` and `tenon_generator_step`.
+typedef struct tenon_generator tenon_generator;
+
 // What a checkpoint is, and the memory that it would need.
 typedef struct tenon_inspection tenon_inspection;
 
 // A model's weights, and its tokenizer if it has one.
 typedef struct tenon_model tenon_model;
+
+// One answer in progress. Calls on it do not wait for each other, so one thread can cancel while another pulls.
+typedef struct tenon_request tenon_request;
 
 // Sampling settings and a random stream.
 typedef struct tenon_sampler tenon_sampler;
@@ -132,6 +181,194 @@ typedef struct tenon_engine_options {
   // affinity and CPU quota, means as many as it may use.
   uint32_t threads;
 } tenon_engine_options;
+
+// Receives a `TENON_LOG_` level and a line that is valid during the call. It runs on whichever threads call the
+// generator and its requests, several at once, and must not call them itself.
+typedef void (*tenon_log_function)(void *context, uint32_t level, const char *message);
+
+// Options of `tenon_generator_create`.
+typedef struct tenon_generator_options {
+  // `sizeof(tenon_generator_options)`
+  size_t size;
+  // The most tokens of a request, prompt and answer together. Zero means the model's context, up to 8,192 and to
+  // what `memory_bytes` holds.
+  size_t context_tokens;
+  // The budget for the caches of running and past requests. Zero means 2 GiB, or one whole context if that is more.
+  size_t memory_bytes;
+  // The most requests in the batch. Zero means 16.
+  uint32_t max_running;
+  // How many more may be unfinished before a start fails with `TENON_ERROR_BUSY`. Zero means 256.
+  uint32_t max_queued;
+  // The most tokens in one step, which bounds how long a new prompt delays the others. Zero means, and the limit
+  // is, what the device takes.
+  uint32_t step_tokens;
+  // `TENON_GENERATOR_` values, joined with `|`.
+  uint32_t flags;
+  // Is called until the generator and all its requests are freed. Messages hold no text of prompts or answers.
+  tenon_log_function log;
+  // Is passed to `log`.
+  void *log_context;
+} tenon_generator_options;
+
+// A generator's totals, and how it stood after its latest step.
+typedef struct tenon_counters {
+  // `sizeof(tenon_counters)`, which the caller sets.
+  size_t size;
+  // Requests that gave their last piece.
+  uint64_t finished_requests;
+  // Requests that were started, and then failed or were cancelled.
+  uint64_t failed_requests;
+  // Requests that have a place in the batch.
+  uint64_t running_requests;
+  // Requests that wait for one.
+  uint64_t queued_requests;
+  // Requests that have had a first token. The next four totals are over these.
+  uint64_t answered_requests;
+  // Requests that found the start of their prompt in a cache.
+  uint64_t cache_hits;
+  // The lengths of the prompts.
+  uint64_t prompt_tokens;
+  // Those of them that did not have to be computed again.
+  uint64_t cached_tokens;
+  // The sum of the times to a first token.
+  double first_token_seconds;
+  // The number of pieces.
+  uint64_t generated_tokens;
+  // Guesses that were checked.
+  uint64_t drafted_tokens;
+  // Guesses that were right.
+  uint64_t accepted_tokens;
+  // Passes over the weights.
+  uint64_t steps;
+  // Times that a request gave up its memory to older ones, to compute it again later.
+  uint64_t preemptions;
+  // What the caches of running and past requests count against the budget.
+  uint64_t memory_bytes;
+  // The budget.
+  uint64_t memory_budget;
+} tenon_counters;
+
+// The model's wish that a tool be run. The strings end in NUL.
+typedef struct tenon_tool_call {
+  // For the "tool_call_id" of the message with the result.
+  const char *id;
+  // The tool.
+  const char *name;
+  // JSON.
+  const char *arguments;
+} tenon_tool_call;
+
+// A token that might have come.
+typedef struct tenon_logprob {
+  // Its id.
+  int32_t token;
+  // The natural logarithm of the model's own probability, before constraints, penalties and temperature.
+  float logprob;
+} tenon_logprob;
+
+// What a request took.
+typedef struct tenon_usage {
+  // The length of the prompt.
+  size_t prompt_tokens;
+  // Those of the prompt that did not have to be computed again.
+  size_t cached_tokens;
+  // The number of pieces.
+  size_t generated_tokens;
+  // Guesses that were checked.
+  size_t drafted_tokens;
+  // Guesses that were right.
+  size_t accepted_tokens;
+  // From the start of the request until its first token was chosen.
+  double first_token_seconds;
+  // From the start of the request until its last token was chosen.
+  double total_seconds;
+} tenon_usage;
+
+// One generated token, and whatever it completes. That may be nothing, as while a character is unfinished.
+// Only the library makes pieces. The caller owns them, and with them all that they point to.
+typedef struct tenon_piece {
+  // More of the answer: valid UTF-8, followed by a NUL.
+  const char *text;
+  // Its bytes before that NUL.
+  size_t text_length;
+  // More of the model's reasoning, in the same form. Only chats tell it apart.
+  const char *reasoning;
+  // Its bytes before the NUL.
+  size_t reasoning_length;
+  // Whole calls. Only chats tell them apart.
+  const struct tenon_tool_call *tool_calls;
+  // How many.
+  size_t tool_call_count;
+  // The likeliest tokens in order, if the request set `top_logprobs`.
+  const struct tenon_logprob *top_logprobs;
+  // How many.
+  size_t top_logprob_count;
+  // Null except in the last piece.
+  const struct tenon_usage *usage;
+  // The token, also if it is the one that ends the answer.
+  int32_t token;
+  // The token's log-probability if the request asked for any, and otherwise zero.
+  float logprob;
+  // A `TENON_FINISH_` value, which is zero except in the last piece.
+  uint32_t finish;
+} tenon_piece;
+
+// A change to one token's logit.
+typedef struct tenon_logit_bias {
+  // Its id.
+  int32_t token;
+  // Is added to the logit. `-INFINITY` rules the token out.
+  float bias;
+} tenon_logit_bias;
+
+// Options of a request. They are copied, with all that they point to. Their strings are UTF-8 and end in NUL.
+//
+// For `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`, zero means what the model's
+// generation_config.json says. A model that does not ask for sampling is greedy until a temperature is given.
+typedef struct tenon_request_options {
+  // `sizeof(tenon_request_options)`
+  size_t size;
+  // The most tokens to generate. Zero means until the context is full.
+  size_t max_tokens;
+  // The same seed gives the same answer. Zero asks the system for one.
+  uint64_t seed;
+  // `TENON_REQUEST_` values, joined with `|`.
+  uint32_t flags;
+  // Divides the logits. For a temperature of zero, set `TENON_REQUEST_GREEDY`.
+  float temperature;
+  // Keeps this many of the most likely tokens. -1 keeps all.
+  int32_t top_k;
+  // Keeps the fewest most likely tokens whose probabilities reach this sum. 1 keeps all.
+  float top_p;
+  // Keeps tokens at least this share as likely as the most likely one. -1 keeps all.
+  float min_p;
+  // Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the answer. 1 is none.
+  float repetition_penalty;
+  // Is taken from the logits of tokens in the answer.
+  float presence_penalty;
+  // Is taken from the logits of tokens in the answer, once for each time that they occur.
+  float frequency_penalty;
+  // Gives each piece its log-probability, and those of this many of the likeliest tokens: at most 64.
+  size_t top_logprobs;
+  // Changes to single tokens' logits.
+  const struct tenon_logit_bias *logit_bias;
+  // How many.
+  size_t logit_bias_count;
+  // The answer ends before the first of these. Reasoning and tool calls are not searched.
+  const char *const *stop_strings;
+  // How many.
+  size_t stop_string_count;
+  // The answer ends before the first of these.
+  const int32_t *stop_tokens;
+  // How many.
+  size_t stop_token_count;
+  // The answer is JSON that fits this schema; "{}" allows any. Set at most one of this, `regex` and `grammar`.
+  const char *json_schema;
+  // The whole answer matches this regular expression, in the syntax of Rust's regex crate.
+  const char *regex;
+  // The answer follows this grammar, in llguidance's dialect of Lark.
+  const char *grammar;
+} tenon_request_options;
 
 // Options of `tenon_sampler_create`. The steps apply in the order of the fields.
 typedef struct tenon_sampler_options {
@@ -194,6 +431,88 @@ const char *tenon_error_message(const struct tenon_error *error);
 
 // Frees an error.
 void tenon_error_free(struct tenon_error *error);
+
+// Makes a conversation with no messages.
+struct tenon_error *tenon_conversation_create(struct tenon_conversation **out);
+
+// Adds `text` to the last message if that has the same role, and otherwise starts a message with it. `role` ends in
+// NUL, and is "system", "user" or "assistant" for most templates.
+struct tenon_error *tenon_conversation_append(struct tenon_conversation *conversation,
+                                              const char *role,
+                                              const char *text,
+                                              size_t length);
+
+// Frees a conversation.
+void tenon_conversation_free(struct tenon_conversation *conversation);
+
+// Makes a generator. It takes no memory for caches until requests need it.
+struct tenon_error *tenon_generator_create(struct tenon_model *model,
+                                           const struct tenon_generator_options *options,
+                                           struct tenon_generator **out);
+
+// The most tokens of a request, prompt and answer together.
+size_t tenon_generator_context_tokens(const struct tenon_generator *generator);
+
+// Runs the model on at most `budget` tokens of prompts, answers and drafts, and writes how many to `spent`, which may
+// be null. Fewer mean that no request is unfinished. `tenon_request_poll` then gives the pieces and any failures.
+struct tenon_error *tenon_generator_step(struct tenon_generator *generator, size_t budget, size_t *spent);
+
+// Fills in `out`, whose `size` the caller has set and whose other fields it has zeroed. It never waits for a step.
+struct tenon_error *tenon_generator_counters(const struct tenon_generator *generator, struct tenon_counters *out);
+
+// Frees the handle. Its requests go on, and its caches go once they are freed too.
+void tenon_generator_free(struct tenon_generator *generator);
+
+// Frees a piece.
+void tenon_piece_free(struct tenon_piece *piece);
+
+// Starts a request that continues raw text, tokenized as by `tenon_tokenize` with no flags.
+//
+// Starting checks a request and queues it, without running the model. A prompt longer than the context fails with
+// `TENON_ERROR_CONTEXT_FULL`, and a full queue with `TENON_ERROR_BUSY`.
+struct tenon_error *tenon_generator_start_text(struct tenon_generator *generator,
+                                               const char *text,
+                                               size_t length,
+                                               const struct tenon_request_options *options,
+                                               struct tenon_request **out);
+
+// Starts a request that continues `count` tokens. If the model has no tokenizer, its pieces have no text.
+struct tenon_error *tenon_generator_start_tokens(struct tenon_generator *generator,
+                                                 const int32_t *tokens,
+                                                 size_t count,
+                                                 const struct tenon_request_options *options,
+                                                 struct tenon_request **out);
+
+// Starts a request that answers a chat, in JSON as for `tenon_tokenize_chat`. Reasoning and tool calls are parsed.
+struct tenon_error *tenon_generator_start_chat(struct tenon_generator *generator,
+                                               const char *json,
+                                               size_t length,
+                                               const struct tenon_request_options *options,
+                                               struct tenon_request **out);
+
+// Starts a request that answers a conversation as it now stands.
+struct tenon_error *tenon_generator_start_conversation(struct tenon_generator *generator,
+                                                       const struct tenon_conversation *conversation,
+                                                       const struct tenon_request_options *options,
+                                                       struct tenon_request **out);
+
+// Gives the next piece, or null after the one that has a `finish`. If none is ready, the call runs the model for all
+// requests, or sleeps while another thread does. A request that fails gives its earlier pieces first, and from then
+// on its error.
+struct tenon_error *tenon_request_pull(struct tenon_request *request, struct tenon_piece **out);
+
+// As `tenon_request_pull`, but it neither works nor waits, and gives null also if no piece is ready.
+struct tenon_error *tenon_request_poll(struct tenon_request *request, struct tenon_piece **out);
+
+// Unless it finishes first, the request fails with `TENON_ERROR_CANCELLED` before the next step. A step that serves
+// only cancelled requests stops early. This only raises a flag, so a signal handler may call it.
+void tenon_request_cancel(struct tenon_request *request);
+
+// The number by which the log knows the request.
+uint64_t tenon_request_id(const struct tenon_request *request);
+
+// Frees a request, and cancels it if it is unfinished.
+void tenon_request_free(struct tenon_request *request);
 
 // Makes a sampler, which serves sequences of any model. Null options give a greedy one.
 struct tenon_error *tenon_sampler_create(const struct tenon_sampler_options *options, struct tenon_sampler **out);

@@ -1,11 +1,85 @@
-//! Checks on runs of numbers.
+//! Checks and searches on runs of numbers.
+//!
+//! The loops are plain ones that the compiler vectorises. They fix their order of operations and use no fused
+//! multiply-add, so every processor gives the same bits.
 
 use crate::Result;
 use crate::error::bail;
 
+const LANES: usize = 16;
+
+/// Runs `work`, an `#[inline(always)]` closure, with wider vectors than the build assumes, if there are any.
+#[inline(always)]
+pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}
+
+/// Joins the mapped values, of which `neutral` changes none.
+#[inline(always)]
+fn reduce(values: &[f32], neutral: f32, map: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [neutral; LANES];
+    for vector in vectors {
+        for lane in 0..LANES {
+            lanes[lane] = join(lanes[lane], map(vector[lane]));
+        }
+    }
+    // Left to see the steps below, the compiler narrows the loop above to suit them.
+    let mut lanes = std::hint::black_box(lanes);
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        }
+    }
+    rest.iter().fold(lanes[0], |joined, &value| join(joined, map(value)))
+}
+
+/// The largest value.
+#[inline(always)]
+pub(crate) fn peak(values: &[f32]) -> f32 {
+    reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if a > b { a } else { b })
+}
+
+/// The sum of the values that are at least `floor`.
+#[inline(always)]
+pub(crate) fn sum_from(values: &[f32], floor: f32) -> f32 {
+    reduce(values, 0.0, |value| if value >= floor { value } else { 0.0 }, |a, b| a + b)
+}
+
+/// `e` to a power of at most zero, to a few parts in a million. Zero where that would be below 2⁻¹²⁶.
+#[inline(always)]
+pub(crate) fn exp_of_negative(power: f32) -> f32 {
+    // Adding this leaves the nearest whole number, as a biased exponent, in the lowest bits.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    let twos = power * std::f32::consts::LOG2_E;
+    let twos = if twos > -127.0 { twos } else { -127.0 };
+    let rounded = twos + ROUNDER;
+    let rest = (twos - (rounded - ROUNDER)) * std::f32::consts::LN_2;
+    let series = 1.0 + rest * (1.0 + rest * (0.5 + rest * (1.0 / 6.0 + rest * (1.0 / 24.0 + rest * (1.0 / 120.0)))));
+    series * f32::from_bits(rounded.to_bits() << 23)
+}
+
 pub(crate) fn all_finite(values: &[f32]) -> bool {
-    // A fold, because `all` stops early and so is not vectorised.
-    values.iter().fold(true, |finite, value| finite & value.is_finite())
+    vectorised(
+        #[inline(always)]
+        || {
+            // Magnitudes order as integers do, with infinity and NaN on top.
+            let mut largest = 0;
+            for value in values {
+                largest = largest.max(value.abs().to_bits());
+            }
+            largest < f32::INFINITY.to_bits()
+        },
+    )
 }
 
 /// Ids are shown signed, as C callers passed them.
@@ -19,16 +93,20 @@ pub(crate) fn check_tokens(tokens: &[u32], vocab_size: usize) -> Result<()> {
     }
 }
 
-/// The first of the largest logits. It goes by runs, whose maxima the compiler vectorises.
+/// The first of the largest logits.
 pub(crate) fn most_likely(logits: &[f32]) -> usize {
     const RUN: usize = 512;
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    let peak_of = |run: &[f32]| {
-        let (vectors, rest) = run.as_chunks::<16>();
-        let lanes = vectors.iter().fold([f32::MIN; 16], |peaks, v| std::array::from_fn(|i| larger(peaks[i], v[i])));
-        lanes.iter().chain(rest).copied().fold(f32::MIN, larger)
-    };
-    let runs = (0..).step_by(RUN).zip(logits.chunks(RUN).map(peak_of));
-    let (start, peak) = runs.fold((0, f32::MIN), |best, run| if run.1 > best.1 { run } else { best });
-    start + logits[start..].iter().position(|&logit| logit == peak).unwrap_or(0)
+    vectorised(
+        #[inline(always)]
+        || {
+            let (mut start, mut highest) = (0, f32::NEG_INFINITY);
+            for (index, run) in logits.chunks(RUN).enumerate() {
+                let peak = peak(run);
+                if peak > highest {
+                    (start, highest) = (index * RUN, peak);
+                }
+            }
+            start + logits[start..].iter().position(|&logit| logit == highest).unwrap_or(0)
+        },
+    )
 }

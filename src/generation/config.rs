@@ -14,6 +14,7 @@ const DEFAULT_TOP_K: usize = 50;
 pub(crate) struct GenerationConfig {
     pub end_tokens: Vec<u32>,
     pub sampling: Sampling,
+    pub repetition_penalty: Option<f32>,
 }
 
 #[derive(Deserialize)]
@@ -37,6 +38,7 @@ struct Saved {
     top_k: Option<i64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
 }
 
 fn read(path: &Path) -> Result<Saved> {
@@ -71,6 +73,6 @@ impl GenerationConfig {
             min_p: saved.min_p.unwrap_or(0.0),
             seed: None,
         };
-        Ok(Self { end_tokens, sampling })
+        Ok(Self { end_tokens, sampling, repetition_penalty: saved.repetition_penalty })
     }
 }

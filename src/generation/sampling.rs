@@ -1,8 +1,9 @@
 //! Chooses the next token from logits.
 
 use rand::rngs::{ChaCha8Rng, SysRng};
-use rand::{RngExt, SeedableRng};
+use rand::{RngExt, SeedableRng, TryRng};
 
+use super::distribution::{Distribution, Ranking};
 use crate::error::{ensure, error};
 use crate::numbers::{all_finite, most_likely};
 use crate::{Result, Sequence};
@@ -14,7 +15,7 @@ pub struct Sampling {
     pub temperature: f32,
     /// Keeps this many of the most likely tokens. Zero keeps all.
     pub top_k: usize,
-    /// Keeps the fewest most likely tokens whose probabilities reach this sum.
+    /// Keeps the fewest most likely tokens whose probabilities reach this sum, and any that tie with the last.
     pub top_p: f32,
     /// Keeps tokens at least this share as likely as the most likely one.
     pub min_p: f32,
@@ -28,22 +29,17 @@ impl Default for Sampling {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Candidate {
-    token: u32,
-    /// A logit at first, then a probability relative to the most likely token's.
-    weight: f32,
-}
-
-fn likelier_first(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
-    b.weight.total_cmp(&a.weight).then(a.token.cmp(&b.token))
+/// The only source of chance.
+fn system_seed() -> Result<u64> {
+    SysRng.try_next_u64().map_err(|cause| error!(Io, "no random seed: {cause}"))
 }
 
 /// Sampling settings and a random stream.
 pub struct Sampler {
     sampling: Sampling,
     random: ChaCha8Rng,
-    candidates: Vec<Candidate>,
+    ranking: Ranking,
+    distribution: Distribution,
 }
 
 impl Sampler {
@@ -54,16 +50,13 @@ impl Sampler {
         ensure!(is_usable, InvalidArgument, "temperature is {temperature}; it must be zero or more");
         ensure!(top_p > 0.0 && top_p <= 1.0, InvalidArgument, "top_p is {top_p}; it must be above 0 and at most 1");
         ensure!((0.0..=1.0).contains(&min_p), InvalidArgument, "min_p is {min_p}; it must be from 0 to 1");
-        let random = match seed {
-            Some(seed) => ChaCha8Rng::seed_from_u64(seed),
-            None => ChaCha8Rng::try_from_rng(&mut SysRng).map_err(|cause| error!(Io, "no random seed: {cause}"))?,
-        };
-        Ok(Self { sampling, random, candidates: Vec::new() })
+        let random = ChaCha8Rng::seed_from_u64(seed.map_or_else(system_seed, Ok)?);
+        Ok(Self { sampling, random, ranking: Ranking::default(), distribution: Distribution::default() })
     }
 
     /// Chooses the token that follows `sequence`, without appending it.
     pub fn sample(&mut self, sequence: &Sequence) -> Result<u32> {
-        if self.sampling.temperature == 0.0 { sequence.most_likely() } else { Ok(self.choose(&sequence.logits()?)) }
+        if self.is_greedy() { sequence.most_likely() } else { Ok(self.choose(&sequence.logits()?)) }
     }
 
     /// Chooses from logits of your own.
@@ -73,55 +66,42 @@ impl Sampler {
         Ok(self.choose(logits))
     }
 
-    fn choose(&mut self, logits: &[f32]) -> u32 {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
-        let best = most_likely(logits);
-        if temperature == 0.0 {
-            return best as u32;
-        }
-        let candidates = &mut self.candidates;
-        candidates.clear();
-        candidates.extend((0..).zip(logits).map(|(token, &weight)| Candidate { token, weight }));
-        if (1..candidates.len()).contains(&top_k) {
-            candidates.select_nth_unstable_by(top_k, likelier_first);
-            candidates.truncate(top_k);
-            // The selection's own order may change with the standard library, and a seed's tokens must not.
-            candidates.sort_unstable_by(likelier_first);
-        }
-        for candidate in candidates.iter_mut() {
-            candidate.weight = ((candidate.weight - logits[best]) / temperature).exp();
-        }
-        if top_p < 1.0 {
-            keep_nucleus(candidates, top_p.into());
-        }
-        if min_p > 0.0 {
-            candidates.retain(|candidate| candidate.weight >= min_p);
-        }
-        let drawn = self.random.random::<f64>() * total(candidates);
-        reaching(candidates, drawn).map_or(best as u32, |index| candidates[index].token)
+    pub(super) fn is_greedy(&self) -> bool {
+        self.sampling.temperature == 0.0 || self.sampling.top_k == 1
     }
-}
 
-fn total(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|candidate| f64::from(candidate.weight)).sum()
-}
+    /// Minus infinity rules a token out. If all are, the choice is one of them.
+    pub(super) fn choose(&mut self, logits: &[f32]) -> u32 {
+        let Sampling { temperature, top_k, .. } = self.sampling;
+        if self.is_greedy() {
+            return most_likely(logits) as u32;
+        }
+        if !(1..logits.len()).contains(&top_k) {
+            self.distribution.set(logits, temperature);
+            return self.draw().unwrap_or(0) as u32;
+        }
+        let (tokens, kept): (Vec<u32>, Vec<f32>) = self.ranking.likeliest(logits, top_k).iter().copied().unzip();
+        self.distribution.set(&kept, temperature);
+        self.draw().map_or(0, |index| tokens[index])
+    }
 
-/// The first candidate at which the running sum of weights passes `mass`, or meets it if it is positive.
-fn reaching(candidates: &[Candidate], mass: f64) -> Option<usize> {
-    let mut sum = 0.0;
-    candidates.iter().position(|candidate| {
-        sum += f64::from(candidate.weight);
-        sum >= mass && sum > 0.0
-    })
-}
-
-fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f64) {
-    let total = total(candidates);
-    // Tokens this unlikely cannot make up the discarded mass even all together, so they need no sorting.
-    let negligible = ((1.0 - top_p) * total / candidates.len() as f64) as f32;
-    candidates.retain(|candidate| candidate.weight >= negligible);
-    candidates.sort_unstable_by(likelier_first);
-    if let Some(last) = reaching(candidates, top_p * total) {
-        candidates.truncate(last + 1);
+    /// Top-p needs no sorting. A draw stands if the likelier tokens fall short of `top_p`. Otherwise it and all below
+    /// it are outside, and the next draw is among the rest, whose mass halves on average.
+    fn draw(&mut self) -> Option<usize> {
+        let (Sampling { top_p, min_p, .. }, distribution) = (self.sampling, &mut self.distribution);
+        let nucleus = f64::from(top_p) * distribution.mass();
+        if min_p > 0.0 {
+            distribution.keep_from(min_p);
+        }
+        loop {
+            let drawn = distribution.at(self.random.random())?;
+            if top_p == 1.0 {
+                return Some(drawn);
+            }
+            distribution.keep_from(distribution.weight(drawn).next_up());
+            if distribution.mass() < nucleus {
+                return Some(drawn);
+            }
+        }
     }
 }

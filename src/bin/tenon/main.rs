@@ -1,6 +1,8 @@
 //! The `tenon` command.
 
+mod answering;
 mod bench;
+mod chat;
 mod eval;
 mod hub;
 mod inspect;
@@ -23,6 +25,8 @@ struct Cli {
 enum Command {
     /// Answer a prompt
     Run(run::Arguments),
+    /// Hold a conversation, a message to a line of standard input
+    Chat(chat::Arguments),
     /// Time prefill and decode
     Bench(bench::Arguments),
     /// Measure what a weight format costs on your text: perplexity, and KL divergence from exact mode
@@ -44,6 +48,7 @@ fn read_text(source: impl std::io::Read) -> std::io::Result<String> {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::run(&arguments),
+        Command::Chat(arguments) => chat::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),

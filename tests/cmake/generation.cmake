@@ -1,0 +1,13 @@
+program(generation c/generation.c "${SHARED}")
+program(chat "${ROOT}/examples/chat.c" "${SHARED}")
+program(generation_speed "${ROOT}/benches/generation.c" "${SHARED}")
+
+add_test(NAME generation COMMAND generation "${TENON_SMOLLM}")
+set_tests_properties(generation PROPERTIES FAIL_REGULAR_EXPRESSION ".")
+
+set(REMEMBERS bash "${ROOT}/tests/c/chat.sh")
+add_test(NAME chat_example COMMAND ${REMEMBERS} $<TARGET_FILE:chat> "${TENON_SMOLLM}")
+add_test(NAME chat_command COMMAND ${REMEMBERS} "${TENON_LIBRARY_DIR}/tenon" chat "${TENON_SMOLLM}")
+add_test(NAME run_command
+         COMMAND "${TENON_LIBRARY_DIR}/tenon" run "${TENON_SMOLLM}" "What is the capital of France?" --regex "Rome|Paris")
+set_tests_properties(run_command PROPERTIES PASS_REGULAR_EXPRESSION "^Paris\n")

@@ -1,0 +1,12 @@
+//! The generator, through the Rust interface. `tests/c/generation.c` covers what is particular to C.
+
+mod batching;
+mod choosing;
+#[path = "../common/mod.rs"]
+mod common;
+mod constraints;
+mod drafting;
+mod endings;
+mod failures;
+mod reuse;
+mod support;
