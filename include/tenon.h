@@ -8,7 +8,7 @@
 // Threads   Any thread may make any call. Overlapping calls on one handle wait for each other.
 // Options   Zero the struct, set `size` to its sizeof, then set what you want. A null pointer or a zero field means
 //           the default. Structs only grow at the end, so a program keeps working with a newer library.
-// Text      UTF-8, passed with its length in bytes. Paths end in NUL.
+// Text      UTF-8, passed with its length in bytes. Paths and names end in NUL.
 // The host  Tenon never aborts, prints, installs a signal handler or opens a connection, and idles at zero CPU.
 
 #ifndef TENON_H
@@ -74,6 +74,51 @@
 // A collective failed, or the ranks disagree.
 #define TENON_ERROR_COLLECTIVE 14
 
+// The logits after the last token.
+#define TENON_OUTPUT_LAST_LOGITS 0
+
+// The logits after each token.
+#define TENON_OUTPUT_LOGITS 1
+
+// Their logarithmic softmax.
+#define TENON_OUTPUT_LOG_PROBABILITIES 2
+
+// Each token's hidden state after the final norm.
+#define TENON_OUTPUT_HIDDEN 3
+
+// The mean of those. Under a mask, tokens that do not see themselves are padding, and do not count.
+#define TENON_OUTPUT_MEAN_HIDDEN 4
+
+// The last of those that is not padding.
+#define TENON_OUTPUT_LAST_HIDDEN 5
+
+// A call appends one token to each sequence.
+#define TENON_FLOW_DECODE 1
+
+// Other lengths than `seq` are taken too.
+#define TENON_FLOW_DYNAMIC_SEQ 2
+
+// Other lengths than `past` are taken too.
+#define TENON_FLOW_DYNAMIC_PAST 4
+
+// Each layer's keys and values are outputs too.
+#define TENON_FLOW_EXPORT_KV 8
+
+// An input may bring a mask and positions.
+#define TENON_FLOW_CUSTOM_MASK 16
+
+// The longest steps that the device takes.
+#define TENON_PROFILE_PREFILL 0
+
+// Steps of up to 64 tokens, so that other users of the engine wait less.
+#define TENON_PROFILE_DECODE 1
+
+// Norms and residual additions are part of the products beside them.
+#define TENON_FUSION_ON 0
+
+// They run apart, more slowly, and each is a line of the plan.
+#define TENON_FUSION_OFF 1
+
 // Keep nothing of past requests, and share nothing between running ones.
 #define TENON_GENERATOR_NO_PREFIX_REUSE 1
 
@@ -128,11 +173,20 @@
 // Compute and cache in 32-bit floats.
 #define TENON_PRECISION_EXACT 1
 
+// Cache keys and values in 16 bits, or in 32 with `TENON_PRECISION_EXACT`.
+#define TENON_KV_CACHE_FULL 0
+
+// Cache them in 8 bits. Not with `TENON_PRECISION_EXACT`, and not for latent attention.
+#define TENON_KV_CACHE_Q8 1
+
 // The text continues a sequence, so it gets no start token and no leading space.
 #define TENON_TOKENIZE_CONTINUATION 1
 
 // Text such as "<|im_end|>" becomes its control token instead of staying text. Not for text from users.
 #define TENON_TOKENIZE_CONTROL_TOKENS 2
+
+// A flag that stops the loads and prefills that it was given to.
+typedef struct tenon_cancel tenon_cancel;
 
 // The messages of a plain chat, for hosts that would rather not write JSON.
 typedef struct tenon_conversation tenon_conversation;
@@ -146,6 +200,12 @@ typedef struct tenon_engine tenon_engine;
 // Why a call failed. The caller owns it.
 typedef struct tenon_error tenon_error;
 
+// A model's stages and settings, open to change.
+//
+// A `place` is a number of layers: 0 is just after the embedding, and `tenon_model_layers` just before the final
+// norm. Stages at one place run in the order in which they were added.
+typedef struct tenon_flow tenon_flow;
+
 // Generates text for any number of requests, from any number of threads, in shared passes over a model's weights.
 // It has no thread of its own, and works only during `tenon_request_pull` and `tenon_generator_step`.
 typedef struct tenon_generator tenon_generator;
@@ -153,8 +213,11 @@ typedef struct tenon_generator tenon_generator;
 // What a checkpoint is, and the memory that it would need.
 typedef struct tenon_inspection tenon_inspection;
 
-// A model's weights, and its tokenizer if it has one.
+// A model's weights and the flow that runs on them, and its tokenizer if it has one.
 typedef struct tenon_model tenon_model;
+
+// What a flow put out for the tokens of one call, as it was computed, NaN included.
+typedef struct tenon_outputs tenon_outputs;
 
 // One answer in progress. Calls on it do not wait for each other, so one thread can cancel while another pulls.
 typedef struct tenon_request tenon_request;
@@ -171,6 +234,16 @@ typedef struct tenon_text tenon_text;
 // Token ids that the caller owns.
 typedef struct tenon_tokens tenon_tokens;
 
+// Options of `tenon_sequence_create`.
+typedef struct tenon_sequence_options {
+  // `sizeof(tenon_sequence_options)`
+  size_t size;
+  // The most tokens that the sequence can hold. Zero means the model's context length, up to 8,192.
+  size_t max_tokens;
+  // For a model with recurrent state: how many earlier states are kept, to rewind from. Zero means 4.
+  size_t snapshots;
+} tenon_sequence_options;
+
 // Options of `tenon_engine_create`.
 typedef struct tenon_engine_options {
   // `sizeof(tenon_engine_options)`
@@ -181,6 +254,71 @@ typedef struct tenon_engine_options {
   // affinity and CPU quota, means as many as it may use.
   uint32_t threads;
 } tenon_engine_options;
+
+// Options of `tenon_flow_create`.
+typedef struct tenon_flow_options {
+  // `sizeof(tenon_flow_options)`
+  size_t size;
+  // What `tenon_forward` gives: a `TENON_OUTPUT_` value.
+  uint32_t output;
+  // `TENON_FLOW_` values, joined with `|`.
+  uint32_t flags;
+  // The most sequences in a call. Zero means any number, here and below.
+  size_t batch;
+  // Unless the flow decodes, the tokens that a call appends to each sequence.
+  size_t seq;
+  // If the flow decodes, the tokens that each sequence holds before a call.
+  size_t past;
+} tenon_flow_options;
+
+// Options of `tenon_flow_set_profile`.
+typedef struct tenon_profile_options {
+  // `sizeof(tenon_profile_options)`
+  size_t size;
+  // The preset to start from: a `TENON_PROFILE_` value.
+  uint32_t preset;
+  // A `TENON_FUSION_` value.
+  uint32_t fusion;
+  // The most tokens in one pass over the weights.
+  size_t chunk_tokens;
+} tenon_profile_options;
+
+// Is shown `count` rows of `width` floats, which it may change: the hidden states of a sequence's tokens from
+// `position` on. Anything but zero fails the call with `TENON_ERROR_CALLBACK`. It must not throw or jump out, and of
+// Tenon it may call only `tenon_cancel_raise`.
+typedef int32_t (*tenon_stage_function)(void *user_data, float *rows, size_t count, size_t width, size_t position);
+
+// Is called once, on any thread, when Tenon will no longer use `user_data`.
+typedef void (*tenon_release_function)(void *user_data);
+
+// What `tenon_forward` appends. Set `tokens` or `embeddings`.
+typedef struct tenon_input {
+  // `sizeof(tenon_input)`
+  size_t size;
+  // The number of tokens.
+  size_t count;
+  // Their ids.
+  const int32_t *tokens;
+  // Their embeddings: `count` rows of `tenon_model_hidden_size`.
+  const float *embeddings;
+  // Replaces the causal mask, with `TENON_FLOW_CUSTOM_MASK`: `count` rows, each with a 0 or a 1 for each token of
+  // the sequence, the new ones included. A token's position is then the number of earlier ones that it sees.
+  const uint8_t *mask;
+  // `count` positions, where the usual ones will not do. Also needs `TENON_FLOW_CUSTOM_MASK`.
+  const int32_t *positions;
+  // Stops the call, and any batch that it is part of.
+  const struct tenon_cancel *cancel;
+} tenon_input;
+
+// A view of `count` rows of `width` floats, valid until its outputs are freed. All zero if there is no such output.
+typedef struct tenon_rows {
+  // One row after the other.
+  const float *values;
+  // The number of rows.
+  size_t count;
+  // The length of each.
+  size_t width;
+} tenon_rows;
 
 // Receives a `TENON_LOG_` level and a line that is valid during the call. It runs on whichever threads call the
 // generator and its requests, several at once, and must not call them itself.
@@ -386,6 +524,9 @@ typedef struct tenon_sampler_options {
   uint64_t seed;
 } tenon_sampler_options;
 
+// Is told the share of a load that is done, from 0 to 1, on the loading thread. It must not throw or jump out.
+typedef void (*tenon_progress_function)(void *user_data, float done);
+
 // Options of `tenon_model_load`.
 typedef struct tenon_model_options {
   // `sizeof(tenon_model_options)`
@@ -394,19 +535,73 @@ typedef struct tenon_model_options {
   uint32_t weights;
   // A `TENON_PRECISION_` value.
   uint32_t precision;
+  // A `TENON_KV_CACHE_` value.
+  uint32_t kv_cache;
+  // Must be zero.
+  uint32_t reserved;
+  // Stops the load.
+  const struct tenon_cancel *cancel;
+  // Is called after each matrix.
+  tenon_progress_function progress;
+  // Is passed to `progress`.
+  void *user_data;
 } tenon_model_options;
-
-// Options of `tenon_sequence_create`.
-typedef struct tenon_sequence_options {
-  // `sizeof(tenon_sequence_options)`
-  size_t size;
-  // The most tokens that the sequence can hold. Zero means the model's context length, up to 8,192.
-  size_t max_tokens;
-} tenon_sequence_options;
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes an independent copy. Zero options mean those of the original.
+struct tenon_error *tenon_sequence_fork(struct tenon_sequence *sequence,
+                                        const struct tenon_sequence_options *options,
+                                        struct tenon_sequence **out);
+
+// Keeps the first `length` tokens, with the logits after the last of them.
+//
+// That token is run again. With recurrent state, so are those since the nearest snapshot. A token that was seeded or
+// masked cannot be, which leaves the logits unknown.
+struct tenon_error *tenon_sequence_rewind(struct tenon_sequence *sequence, size_t length);
+
+// Empties a sequence. Its memory stays.
+struct tenon_error *tenon_sequence_reset(struct tenon_sequence *sequence);
+
+// The bytes that saving it would take now.
+size_t tenon_sequence_saved_size(const struct tenon_sequence *sequence);
+
+// Writes the state to `buffer`, which must have room for `tenon_sequence_saved_size`, and its size to `written`
+// unless that is null. The state holds the sequence's tokens, and nothing of any that were rewound.
+struct tenon_error *tenon_sequence_save(struct tenon_sequence *sequence,
+                                        void *buffer,
+                                        size_t capacity,
+                                        size_t *written);
+
+// Writes the state to a file that only its owner may read. Whatever happens, `path` has its old contents or all of the
+// new.
+struct tenon_error *tenon_sequence_save_file(struct tenon_sequence *sequence, const char *path);
+
+// Makes a sequence from a saved state. A `max_tokens` of zero means that of the saved one. A state that is cut,
+// damaged, or from another model, flow or options fails with `TENON_ERROR_INVALID_STATE`.
+struct tenon_error *tenon_sequence_restore(const struct tenon_model *model,
+                                           const void *state,
+                                           size_t size,
+                                           const struct tenon_sequence_options *options,
+                                           struct tenon_sequence **out);
+
+// `tenon_sequence_restore` from a file.
+struct tenon_error *tenon_sequence_restore_file(const struct tenon_model *model,
+                                                const char *path,
+                                                const struct tenon_sequence_options *options,
+                                                struct tenon_sequence **out);
+
+// Makes a flag that is not raised.
+struct tenon_error *tenon_cancel_create(struct tenon_cancel **out);
+
+// Raises the flag, for good. Its calls then fail with `TENON_ERROR_CANCELLED`, within one matrix's work. This may be
+// called from any thread, from a callback and from a signal handler.
+void tenon_cancel_raise(const struct tenon_cancel *cancel);
+
+// Frees a flag.
+void tenon_cancel_free(struct tenon_cancel *cancel);
 
 // The library's version, such as "0.1.0".
 const char *tenon_version(void);
@@ -431,6 +626,95 @@ const char *tenon_error_message(const struct tenon_error *error);
 
 // Frees an error.
 void tenon_error_free(struct tenon_error *error);
+
+// Starts from the stock stages of `model`, whatever flow it runs itself.
+struct tenon_error *tenon_flow_create(const struct tenon_model *model,
+                                      const struct tenon_flow_options *options,
+                                      struct tenon_flow **out);
+
+// Replaces the preset of the flow's mode.
+struct tenon_error *tenon_flow_set_profile(const struct tenon_flow *flow, const struct tenon_profile_options *options);
+
+// Takes the profile from `tenon.toml` in the folder `weights`, or beside the file `weights`. Without that file, it is
+// the preset of the flow's mode. `tenon_flow_build` reads the file, and fails if it is broken.
+struct tenon_error *tenon_flow_profile_near(const struct tenon_flow *flow, const char *weights);
+
+// Adds a vector of `tenon_model_hidden_size` floats, which is copied, to each token's hidden state.
+struct tenon_error *tenon_flow_add_vector(const struct tenon_flow *flow,
+                                          size_t place,
+                                          const float *vector,
+                                          size_t count);
+
+// Keeps the hidden states, which `tenon_outputs_capture` then gives by `name`.
+struct tenon_error *tenon_flow_capture(const struct tenon_flow *flow, size_t place, const char *name);
+
+// Has `function` called for each sequence of each step, on the thread that runs the step, one call at a time.
+// Rewinding runs tokens again, so it should depend on its arguments alone. A saved state knows it by `name`.
+//
+// `user_data` must stay valid until this flow, the models built from it and their sequences are freed. Then `release`
+// is called, unless it is null or this call failed.
+struct tenon_error *tenon_flow_call(const struct tenon_flow *flow,
+                                    size_t place,
+                                    const char *name,
+                                    tenon_stage_function function,
+                                    void *user_data,
+                                    tenon_release_function release);
+
+// Leaves out a layer, counted from zero. The places keep their numbers.
+struct tenon_error *tenon_flow_skip_layer(const struct tenon_flow *flow, size_t layer);
+
+// Runs a layer once more, with a cache of its own. With `tenon_flow_skip_layer`, this moves it.
+struct tenon_error *tenon_flow_add_layer(const struct tenon_flow *flow, size_t place, size_t layer);
+
+// Makes a model that runs the flow as it is now. It shares the weights and the tokenizer, and serves every call that
+// takes a model.
+struct tenon_error *tenon_flow_build(const struct tenon_flow *flow, struct tenon_model **out);
+
+// Frees a flow. The models built from it go on working.
+void tenon_flow_free(struct tenon_flow *flow);
+
+// Appends `input`, and gives all that the model's flow puts out.
+struct tenon_error *tenon_forward(struct tenon_sequence *sequence,
+                                  const struct tenon_input *input,
+                                  struct tenon_outputs **out);
+
+// `tenon_forward` for `count` distinct sequences of one model, which share passes over the weights. If one fails, all
+// do. `out` receives `count` handles.
+struct tenon_error *tenon_forward_batch(struct tenon_sequence *const *sequences,
+                                        const struct tenon_input *const *inputs,
+                                        size_t count,
+                                        struct tenon_outputs **out);
+
+// Appends `count` tokens, and writes the natural logarithm of each one's probability after all before it. The
+// sequence must have logits for the first.
+struct tenon_error *tenon_score(struct tenon_sequence *sequence, const int32_t *tokens, size_t count, float *out);
+
+// Appends `count` tokens by their keys and values, as `tenon_outputs_keys` and `tenon_outputs_values` gave them: a
+// pointer for each of `layers`, to `count` rows of `width` floats. The logits are unknown until a token is appended.
+struct tenon_error *tenon_sequence_seed(struct tenon_sequence *sequence,
+                                        const float *const *keys,
+                                        const float *const *values,
+                                        size_t layers,
+                                        size_t count,
+                                        size_t width);
+
+// The flow's `TENON_OUTPUT_`: a row for each token, or one for all.
+struct tenon_rows tenon_outputs_rows(const struct tenon_outputs *outputs);
+
+// What `tenon_flow_capture` kept under `name`: a row for each token.
+struct tenon_rows tenon_outputs_capture(const struct tenon_outputs *outputs, const char *name);
+
+// The number of layers whose keys and values it holds: none without `TENON_FLOW_EXPORT_KV`.
+size_t tenon_outputs_kv_layers(const struct tenon_outputs *outputs);
+
+// A layer's keys after their rotation: for each token, one head after the other.
+struct tenon_rows tenon_outputs_keys(const struct tenon_outputs *outputs, size_t layer);
+
+// A layer's values, laid out as its keys are.
+struct tenon_rows tenon_outputs_values(const struct tenon_outputs *outputs, size_t layer);
+
+// Frees outputs.
+void tenon_outputs_free(struct tenon_outputs *outputs);
 
 // Makes a conversation with no messages.
 struct tenon_error *tenon_conversation_create(struct tenon_conversation **out);
@@ -558,6 +842,15 @@ struct tenon_error *tenon_model_load(struct tenon_engine *engine,
 // The number of token ids, and of logits.
 size_t tenon_model_vocab_size(const struct tenon_model *model);
 
+// The number of layers in the checkpoint.
+size_t tenon_model_layers(const struct tenon_model *model);
+
+// The width of an embedding, and of the hidden state after the final norm.
+size_t tenon_model_hidden_size(const struct tenon_model *model);
+
+// The operations that it runs, one a line. The text is for people, and may change.
+struct tenon_error *tenon_model_plan(const struct tenon_model *model, struct tenon_text **out);
+
 // The largest `max_tokens` that a sequence may have.
 size_t tenon_model_context_length(const struct tenon_model *model);
 
@@ -575,6 +868,12 @@ struct tenon_error *tenon_sequence_create(struct tenon_model *model,
 // Appends `count` tokens, at least one.
 struct tenon_error *tenon_prefill(struct tenon_sequence *sequence, const int32_t *tokens, size_t count);
 
+// `tenon_prefill`, which `cancel` can stop.
+struct tenon_error *tenon_prefill_cancellable(struct tenon_sequence *sequence,
+                                              const int32_t *tokens,
+                                              size_t count,
+                                              const struct tenon_cancel *cancel);
+
 // Appends one token.
 struct tenon_error *tenon_decode(struct tenon_sequence *sequence, int32_t token);
 
@@ -587,6 +886,9 @@ struct tenon_error *tenon_sequence_logits(struct tenon_sequence *sequence, float
 
 // The number of tokens that it holds.
 size_t tenon_sequence_length(const struct tenon_sequence *sequence);
+
+// The ids of its tokens. One that was embedded, masked, given a position or seeded has a negative id.
+struct tenon_error *tenon_sequence_tokens(const struct tenon_sequence *sequence, struct tenon_tokens **out);
 
 // The most tokens that it can hold.
 size_t tenon_sequence_max_tokens(const struct tenon_sequence *sequence);

@@ -9,7 +9,7 @@ use tenon::{Checkpoint, Llama32Config, Llama32Flow, ModelOptions};
 #[test]
 fn exact_mode_is_within_1e4_at_every_position() {
     for engine in cpu_engines(0).into_iter().chain([reference()]) {
-        for name in CHECKPOINTS.into_iter().chain(EXPERT_CHECKPOINTS) {
+        for name in CHECKPOINTS.into_iter().chain(QWEN_CHECKPOINTS).chain(EXPERT_CHECKPOINTS) {
             let (model, case) = (engine.load(fixture(name), EXACT).unwrap(), expected(name));
             for logits in [logits_by_prefill(&model, &case.tokens), logits_by_decode(&model, &case.tokens)] {
                 let error = worst_error(&logits, &case.logits);
@@ -24,7 +24,7 @@ fn exact_mode_is_within_1e4_at_every_position() {
 #[test]
 fn fast_mode_on_stored_weights_is_closer_than_bf16_arithmetic() {
     for engine in cpu_engines(0) {
-        for name in CHECKPOINTS.into_iter().chain(EXPERT_CHECKPOINTS) {
+        for name in CHECKPOINTS.into_iter().chain(QWEN_CHECKPOINTS).chain(EXPERT_CHECKPOINTS) {
             let (model, case) = (engine.load(fixture(name), ModelOptions::default()).unwrap(), expected(name));
             let error = worst_error(&logits_by_prefill(&model, &case.tokens), &case.logits);
             assert!(error < 5e-3, "{name} on {}: {error}", engine.description());

@@ -1,7 +1,9 @@
 //! Checked conversions of what C passes in.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, OsStr, c_char};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use bytemuck::Pod;
 
@@ -67,6 +69,31 @@ pub(super) unsafe fn c_string<'a>(start: *const c_char, name: &str) -> Result<&'
     ensure!(!start.is_null(), InvalidArgument, "`{name}` is null");
     // SAFETY: the caller's promise.
     Ok(unsafe { CStr::from_ptr(start) })
+}
+
+/// # Safety
+/// As for [`c_string`].
+pub(super) unsafe fn path<'a>(start: *const c_char) -> Result<&'a Path> {
+    // SAFETY: the caller's promise.
+    Ok(OsStr::from_bytes(unsafe { c_string(start, "path") }?.to_bytes()).as_ref())
+}
+
+/// # Safety
+/// As for [`c_string`].
+pub(super) unsafe fn name<'a>(start: *const c_char) -> Result<&'a str> {
+    // SAFETY: the caller's promise.
+    unsafe { c_string(start, "name") }?
+        .to_str()
+        .map_err(|cause| error!(InvalidArgument, "`name` is not UTF-8: {cause}"))
+}
+
+/// Copies bytes, so `out` need not be aligned.
+///
+/// # Safety
+/// `out` must have room for the values.
+pub(super) unsafe fn write_all<T: Copy>(values: &[T], out: *mut T) {
+    // SAFETY: the caller's promise.
+    unsafe { out.cast::<u8>().copy_from_nonoverlapping(values.as_ptr().cast(), size_of_val(values)) }
 }
 
 /// Reads an options struct of any header's version: missing fields are zero, and unknown ones must be.

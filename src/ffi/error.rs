@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char};
 
 use super::arguments::free;
+use crate::backend::ensure_outside_step;
 use crate::{Result, panics};
 
 /// What `tenon_error_code` gives for null.
@@ -44,7 +45,9 @@ pub struct tenon_error {
 
 /// Runs the body of an entry point.
 pub(super) fn boundary(call: impl FnOnce() -> Result<()>) -> *mut tenon_error {
-    let Err(error) = panics::contain(call) else { return std::ptr::null_mut() };
+    let Err(error) = panics::contain(|| ensure_outside_step().and_then(|()| call())) else {
+        return std::ptr::null_mut();
+    };
     let message = CString::new(error.to_string().replace('\0', "\\0")).unwrap_or_default();
     Box::into_raw(Box::new(tenon_error { code: error.kind() as u32, message }))
 }

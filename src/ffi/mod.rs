@@ -7,8 +7,12 @@
 #![allow(dead_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 mod arguments;
+mod caches;
+mod cancel;
 mod engine;
 mod error;
+mod flow;
+mod forward;
 mod generation;
 mod inspection;
 mod model;

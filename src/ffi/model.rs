@@ -1,15 +1,17 @@
 //! `tenon_model`
 
-use std::ffi::{OsStr, c_char};
+use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::{c_string, choice, create, free, read_options, required};
+use super::arguments::{choice, create, free, path, read_options, required};
+use super::cancel::tenon_cancel;
 use super::engine::tenon_engine;
 use super::error::{boundary, tenon_error};
-use crate::{Model, ModelOptions, Precision, Result, Weights};
+use super::text::tenon_text;
+use crate::error::ensure;
+use crate::{KvCache, Model, ModelOptions, Precision, Result, Weights};
 
 /// Keep the checkpoint's values.
 pub const TENON_WEIGHTS_STORED: u32 = 0;
@@ -23,8 +25,16 @@ pub const TENON_PRECISION_FAST: u32 = 0;
 /// Compute and cache in 32-bit floats.
 pub const TENON_PRECISION_EXACT: u32 = 1;
 
+/// Cache keys and values in 16 bits, or in 32 with `TENON_PRECISION_EXACT`.
+pub const TENON_KV_CACHE_FULL: u32 = 0;
+/// Cache them in 8 bits. Not with `TENON_PRECISION_EXACT`, and not for latent attention.
+pub const TENON_KV_CACHE_Q8: u32 = 1;
+
+/// Is told the share of a load that is done, from 0 to 1, on the loading thread. It must not throw or jump out.
+pub type tenon_progress_function = Option<unsafe extern "C" fn(user_data: *mut c_void, done: f32)>;
+
 /// Options of `tenon_model_load`.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 pub struct tenon_model_options {
     /// `sizeof(tenon_model_options)`
@@ -33,21 +43,35 @@ pub struct tenon_model_options {
     pub weights: u32,
     /// A `TENON_PRECISION_` value.
     pub precision: u32,
+    /// A `TENON_KV_CACHE_` value.
+    pub kv_cache: u32,
+    /// Must be zero.
+    pub reserved: u32,
+    /// Stops the load.
+    pub cancel: *const tenon_cancel,
+    /// Is called after each matrix.
+    pub progress: tenon_progress_function,
+    /// Is passed to `progress`.
+    pub user_data: *mut c_void,
 }
+
+// SAFETY: integers and pointers that may be null, with no padding between them.
+unsafe impl Pod for tenon_model_options {}
 
 /// # Safety
 /// As for [`read_options`].
 pub(super) unsafe fn model_options(options: *const tenon_model_options) -> Result<ModelOptions> {
     // SAFETY: the caller's promise.
     let options = unsafe { read_options(options) }?;
+    ensure!(options.reserved == 0, Unsupported, "the options set a field that this library lacks");
     Ok(ModelOptions {
         weights: choice("weights", options.weights, &[Weights::Stored, Weights::Q8, Weights::Q4])?,
         precision: choice("precision", options.precision, &[Precision::Fast, Precision::Exact])?,
-        ..ModelOptions::default()
+        kv_cache: choice("kv_cache", options.kv_cache, &[KvCache::Full, KvCache::Q8])?,
     })
 }
 
-/// A model's weights, and its tokenizer if it has one.
+/// A model's weights and the flow that runs on them, and its tokenizer if it has one.
 pub struct tenon_model(pub(super) Model);
 
 /// Loads the Hugging Face folder at `path`: `config.json` and safetensors files, and for the text calls
@@ -62,9 +86,23 @@ pub unsafe extern "C" fn tenon_model_load(
     boundary(|| {
         create(out, || {
             // SAFETY: the ABI's contract.
-            let (engine, path, options) =
-                unsafe { (required(engine.as_ref(), "engine")?, c_string(path, "path")?, model_options(options)?) };
-            engine.engine.load(OsStr::from_bytes(path.to_bytes()), options).map(tenon_model)
+            let (engine, path, given, options) = unsafe {
+                (
+                    required(engine.as_ref(), "engine")?,
+                    self::path(path)?,
+                    read_options(options)?,
+                    model_options(options)?,
+                )
+            };
+            // SAFETY: the ABI's contract.
+            let check = || unsafe { given.cancel.as_ref() }.map_or(Ok(()), |cancel| cancel.0.check());
+            let mut progress = |done| {
+                // SAFETY: the host gave this function for this call.
+                given.progress.inspect(|progress| unsafe { progress(given.user_data, done) });
+                check()
+            };
+            check()?;
+            engine.engine.load_with_progress(path, options, &mut progress).map(tenon_model)
         })
     })
 }
@@ -73,6 +111,27 @@ pub unsafe extern "C" fn tenon_model_load(
 #[unsafe(no_mangle)]
 pub extern "C" fn tenon_model_vocab_size(model: Option<&tenon_model>) -> usize {
     model.map_or(0, |model| model.0.vocab_size())
+}
+
+/// The number of layers in the checkpoint.
+#[unsafe(no_mangle)]
+pub extern "C" fn tenon_model_layers(model: Option<&tenon_model>) -> usize {
+    model.map_or(0, |model| model.0.config().layers())
+}
+
+/// The width of an embedding, and of the hidden state after the final norm.
+#[unsafe(no_mangle)]
+pub extern "C" fn tenon_model_hidden_size(model: Option<&tenon_model>) -> usize {
+    model.map_or(0, |model| model.0.config().hidden_size())
+}
+
+/// The operations that it runs, one a line. The text is for people, and may change.
+#[unsafe(no_mangle)]
+pub extern "C" fn tenon_model_plan(
+    model: Option<&tenon_model>,
+    out: Option<&mut MaybeUninit<*mut tenon_text>>,
+) -> *mut tenon_error {
+    boundary(|| create(out, || Ok(tenon_text::new(required(model, "model")?.0.plan().to_string()))))
 }
 
 /// The largest `max_tokens` that a sequence may have.

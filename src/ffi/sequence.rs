@@ -4,9 +4,12 @@ use bytemuck::{Pod, Zeroable};
 use parking_lot::{Mutex, MutexGuard};
 use std::mem::MaybeUninit;
 
-use super::arguments::{create, free, read_options, required, slice, token_ids};
+use super::arguments::{create, free, read_options, required, slice, token_ids, write_all};
+use super::cancel::tenon_cancel;
 use super::error::{boundary, tenon_error};
 use super::model::tenon_model;
+use super::text::tenon_tokens;
+use crate::backend::ensure_outside_step;
 use crate::error::{bail, ensure};
 use crate::{Result, Sequence, SequenceOptions};
 
@@ -18,6 +21,8 @@ pub struct tenon_sequence_options {
     pub size: usize,
     /// The most tokens that the sequence can hold. Zero means the model's context length, up to 8,192.
     pub max_tokens: usize,
+    /// For a model with recurrent state: how many earlier states are kept, to rewind from. Zero means 4.
+    pub snapshots: usize,
 }
 
 /// One text in progress: its cache, and the logits after its last token.
@@ -28,8 +33,49 @@ pub struct tenon_sequence(Mutex<Sequence>);
 /// # Safety
 /// `sequence` must be null or a live handle.
 pub(super) unsafe fn lock<'a>(sequence: *const tenon_sequence) -> Result<MutexGuard<'a, Sequence>> {
+    ensure_outside_step()?;
     // SAFETY: the caller's promise.
     Ok(required(unsafe { sequence.as_ref() }, "sequence")?.0.lock())
+}
+
+/// Takes the locks in the order of their addresses, so that overlapping batches cannot deadlock.
+///
+/// # Safety
+/// `sequences` must be null or point to `count` pointers that are each null or a live handle.
+pub(super) unsafe fn lock_all<'a>(
+    sequences: *const *mut tenon_sequence,
+    count: usize,
+) -> Result<Vec<MutexGuard<'a, Sequence>>> {
+    // SAFETY: the caller's promise.
+    let handles = unsafe { slice(sequences, count, "sequences") }?;
+    let mut order: Vec<usize> = (0..count).collect();
+    order.sort_by_key(|&index| handles[index]);
+    if let Some(index) = handles.iter().position(|handle| handle.is_null()) {
+        bail!(InvalidArgument, "`sequences[{index}]` is null");
+    }
+    for &[a, b] in order.array_windows() {
+        ensure!(handles[a] != handles[b], InvalidArgument, "`sequences[{a}]` and `sequences[{b}]` are the same");
+    }
+    // SAFETY: the caller's promise.
+    let locked = order.iter().map(|&index| Ok((index, unsafe { lock(handles[index]) }?)));
+    let mut guards = locked.collect::<Result<Vec<_>>>()?;
+    guards.sort_unstable_by_key(|(index, _)| *index);
+    Ok(guards.into_iter().map(|(_, guard)| guard).collect())
+}
+
+/// # Safety
+/// As for [`read_options`].
+pub(super) unsafe fn new_sequence(
+    options: *const tenon_sequence_options,
+    make: impl FnOnce(SequenceOptions) -> Result<Sequence>,
+) -> Result<tenon_sequence> {
+    // SAFETY: the caller's promise.
+    let tenon_sequence_options { max_tokens, snapshots, .. } = unsafe { read_options(options) }?;
+    let mut sequence = make(SequenceOptions { max_tokens })?;
+    if snapshots > 0 {
+        sequence.keep_snapshots(snapshots)?;
+    }
+    Ok(tenon_sequence(Mutex::new(sequence)))
 }
 
 /// Starts an empty sequence. Its cache is reserved now, and becomes resident as tokens arrive.
@@ -42,8 +88,7 @@ pub unsafe extern "C" fn tenon_sequence_create(
     boundary(|| {
         create(out, || {
             // SAFETY: the ABI's contract.
-            let (model, options) = unsafe { (required(model.as_ref(), "model")?, read_options(options)?) };
-            Ok(tenon_sequence(Mutex::new(model.0.sequence(SequenceOptions { max_tokens: options.max_tokens })?)))
+            unsafe { new_sequence(options, |options| required(model.as_ref(), "model")?.0.sequence(options)) }
         })
     })
 }
@@ -57,6 +102,20 @@ pub unsafe extern "C" fn tenon_prefill(
 ) -> *mut tenon_error {
     // SAFETY: the ABI's contract.
     boundary(|| unsafe { lock(sequence)?.prefill(token_ids(tokens, count)?) })
+}
+
+/// `tenon_prefill`, which `cancel` can stop.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_prefill_cancellable(
+    sequence: *mut tenon_sequence,
+    tokens: *const i32,
+    count: usize,
+    cancel: Option<&tenon_cancel>,
+) -> *mut tenon_error {
+    // SAFETY: the ABI's contract.
+    boundary(|| unsafe {
+        lock(sequence)?.prefill_cancellable(token_ids(tokens, count)?, &required(cancel, "cancel")?.0)
+    })
 }
 
 /// Appends one token.
@@ -76,21 +135,8 @@ pub unsafe extern "C" fn tenon_decode_batch(
 ) -> *mut tenon_error {
     boundary(|| {
         // SAFETY: the ABI's contract.
-        let (handles, tokens) = unsafe { (slice(sequences, count, "sequences")?, token_ids(tokens, count)?) };
-        // Locks are taken in the order of their addresses, so that overlapping batches cannot deadlock.
-        let mut order: Vec<usize> = (0..count).collect();
-        order.sort_by_key(|&index| handles[index]);
-        if let Some(index) = handles.iter().position(|handle| handle.is_null()) {
-            bail!(InvalidArgument, "`sequences[{index}]` is null");
-        }
-        for &[a, b] in order.array_windows() {
-            ensure!(handles[a] != handles[b], InvalidArgument, "`sequences[{a}]` and `sequences[{b}]` are the same");
-        }
-        // SAFETY: the ABI's contract.
-        let locked = order.iter().map(|&index| Ok((index, unsafe { lock(handles[index]) }?)));
-        let mut guards = locked.collect::<Result<Vec<_>>>()?;
-        guards.sort_unstable_by_key(|(index, _)| *index);
-        Sequence::decode_batch(&mut guards.iter_mut().map(|(_, guard)| &mut **guard).collect::<Vec<_>>(), tokens)
+        let (mut guards, tokens) = unsafe { (lock_all(sequences, count)?, token_ids(tokens, count)?) };
+        Sequence::decode_batch(&mut guards.iter_mut().map(|guard| &mut **guard).collect::<Vec<_>>(), tokens)
     })
 }
 
@@ -107,23 +153,34 @@ pub unsafe extern "C" fn tenon_sequence_logits(
         let needed = sequence.model().vocab_size();
         ensure!(!out.is_null(), InvalidArgument, "`out` is null");
         ensure!(capacity >= needed, InvalidArgument, "`capacity` is {capacity}, but there are {needed} logits");
-        let logits = sequence.logits()?;
-        // SAFETY: `out` has room for `capacity` floats. They are copied as bytes, so it need not be aligned.
-        unsafe { out.cast::<u8>().copy_from_nonoverlapping(logits.as_ptr().cast(), size_of_val(&*logits)) };
+        // SAFETY: `out` has room for `capacity` floats.
+        unsafe { write_all(&sequence.logits()?, out) };
         Ok(())
     })
 }
 
 /// The number of tokens that it holds.
 #[unsafe(no_mangle)]
-pub extern "C" fn tenon_sequence_length(sequence: Option<&tenon_sequence>) -> usize {
-    sequence.map_or(0, |sequence| sequence.0.lock().len())
+pub unsafe extern "C" fn tenon_sequence_length(sequence: *const tenon_sequence) -> usize {
+    // SAFETY: the ABI's contract.
+    unsafe { lock(sequence) }.map_or(0, |sequence| sequence.len())
+}
+
+/// The ids of its tokens. One that was embedded, masked, given a position or seeded has a negative id.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_sequence_tokens(
+    sequence: *const tenon_sequence,
+    out: Option<&mut MaybeUninit<*mut tenon_tokens>>,
+) -> *mut tenon_error {
+    // SAFETY: the ABI's contract.
+    boundary(|| create(out, || Ok(tenon_tokens(unsafe { lock(sequence) }?.tokens().into()))))
 }
 
 /// The most tokens that it can hold.
 #[unsafe(no_mangle)]
-pub extern "C" fn tenon_sequence_max_tokens(sequence: Option<&tenon_sequence>) -> usize {
-    sequence.map_or(0, |sequence| sequence.0.lock().max_tokens())
+pub unsafe extern "C" fn tenon_sequence_max_tokens(sequence: *const tenon_sequence) -> usize {
+    // SAFETY: the ABI's contract.
+    unsafe { lock(sequence) }.map_or(0, |sequence| sequence.max_tokens())
 }
 
 /// Frees a sequence and its cache.

@@ -17,7 +17,7 @@ pub const TENON_TOKENIZE_CONTINUATION: u32 = 1;
 pub const TENON_TOKENIZE_CONTROL_TOKENS: u32 = 2;
 
 /// Token ids that the caller owns.
-pub struct tenon_tokens(Vec<u32>);
+pub struct tenon_tokens(pub(super) Vec<u32>);
 
 /// Valid UTF-8 that the caller owns.
 pub struct tenon_text(String);

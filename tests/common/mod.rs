@@ -19,10 +19,12 @@ use tenon::{
 };
 
 pub const CHECKPOINTS: [&str; 5] = ["llama32", "llama2-f16", "linear-biases-f32", "yarn", "yarn-tuned"];
+pub const QWEN_CHECKPOINTS: [&str; 3] = ["qwen2", "qwen3", "qwen3-moe"];
 pub const EXPERT_CHECKPOINTS: [&str; 6] =
     ["kimi-k3", "kimi-k3-nvfp4", "kimi-linear", "glm5-next-nvfp4", "glm5-next-ct", "deepseek-v3"];
 pub const EXACT: ModelOptions =
     ModelOptions { weights: Weights::Stored, precision: Precision::Exact, kv_cache: KvCache::Full };
+pub const Q8_CACHE: ModelOptions = ModelOptions { precision: Precision::Fast, kv_cache: KvCache::Q8, ..EXACT };
 
 pub fn all_options() -> impl Iterator<Item = ModelOptions> {
     let with =
@@ -227,12 +229,16 @@ impl Shape {
         }
     }
 
-    pub fn build_from(&self, values: Vec<(String, Vec<usize>, Vec<f32>)>) -> BuiltModel {
+    pub fn tensors(&self, values: Vec<(String, Vec<usize>, Vec<f32>)>) -> HashMap<String, Tensor> {
         let tensor = |(name, shape, values): (String, Vec<usize>, Vec<f32>)| {
             let tensor = Tensor::from_bytes(&name, self.dtype, &shape, self.encode(&values)).unwrap();
             (name, tensor)
         };
-        let mut weights: HashMap<_, _> = values.into_iter().map(tensor).collect();
+        values.into_iter().map(tensor).collect()
+    }
+
+    pub fn build_from(&self, values: Vec<(String, Vec<usize>, Vec<f32>)>) -> BuiltModel {
+        let mut weights = self.tensors(values);
         Llama32Flow::new(&Llama32Config::from_json(&self.config()).unwrap())
             .last_token_logits()
             .build(&mut weights)

@@ -1,0 +1,18 @@
+foreach(name flows caches)
+  program(${name} c/${name}.c "${SHARED}")
+endforeach()
+add_test(NAME flows COMMAND flows "${FIXTURES}/llama32")
+foreach(case llama32 kimi-k3 glm5-next-nvfp4)
+  add_test(NAME caches_${case} COMMAND caches "${FIXTURES}/${case}" "${CMAKE_CURRENT_BINARY_DIR}/${case}.state")
+endforeach()
+
+foreach(name steer lens choices)
+  program(${name} "${ROOT}/examples/${name}.c" "${SHARED}")
+endforeach()
+add_test(NAME example_steer COMMAND steer "${TENON_SMOLLM}" "I went outside and saw"
+         " the ocean, waves, beach, sea" " the office, desks, paper, work")
+add_test(NAME example_lens COMMAND lens "${TENON_SMOLLM}" "The capital of France is")
+add_test(NAME example_choices COMMAND choices "${TENON_SMOLLM}" "Water freezes into" " steam" " ice" " a warm soup")
+set_tests_properties(example_steer PROPERTIES PASS_REGULAR_EXPRESSION "steered: .*(ocean|waves|beach|sea)")
+set_tests_properties(example_lens PROPERTIES PASS_REGULAR_EXPRESSION "layer 29 [^\n]*\" Paris\"")
+set_tests_properties(example_choices PROPERTIES PASS_REGULAR_EXPRESSION "best: ice")
