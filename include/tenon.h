@@ -244,6 +244,11 @@ typedef struct tenon_sequence_options {
   size_t snapshots;
 } tenon_sequence_options;
 
+// Replaces each of `count` values by its sum over all ranks, with the same bits on each, as `MPI_Allreduce` does.
+// Returns zero, or a code that becomes part of a `TENON_ERROR_COLLECTIVE`. It runs on the thread that called Tenon,
+// and cannot itself call Tenon.
+typedef int32_t (*tenon_all_reduce)(void *context, float *values, size_t count);
+
 // Options of `tenon_engine_create`.
 typedef struct tenon_engine_options {
   // `sizeof(tenon_engine_options)`
@@ -253,6 +258,18 @@ typedef struct tenon_engine_options {
   // The most threads that work on a call, the caller's included. Zero, or more than the process may use by its
   // affinity and CPU quota, means as many as it may use.
   uint32_t threads;
+  // The most bytes of the host's memory for one model's weights. Routed experts that do not fit are read from the
+  // checkpoint when they are chosen. Zero means what the machine and the process's limits leave at the time.
+  size_t memory_bytes;
+  // This engine's number among the `ranks`, from zero.
+  uint32_t rank;
+  // How many engines share the routed experts of each model. Zero means one. All must make the same calls in the
+  // same order, from `tenon_model_load` on.
+  uint32_t ranks;
+  // Needed for more than one rank.
+  tenon_all_reduce all_reduce;
+  // Is passed to `all_reduce` during calls on the engine and on what is made from it.
+  void *all_reduce_context;
 } tenon_engine_options;
 
 // Options of `tenon_flow_create`.
@@ -820,8 +837,11 @@ const char *tenon_inspection_family(const struct tenon_inspection *inspection);
 // The formats of the matrices, the most used first, such as "MXFP4,BF16". Valid until the inspection is freed.
 const char *tenon_inspection_formats(const struct tenon_inspection *inspection);
 
-// The bytes that the loaded matrices would take.
+// The bytes that the loaded matrices would take, with all of this rank's experts in memory.
 size_t tenon_inspection_weight_bytes(const struct tenon_inspection *inspection);
+
+// The smallest `memory_bytes` with which the model loads, reading its routed experts from the disk.
+size_t tenon_inspection_least_weight_bytes(const struct tenon_inspection *inspection);
 
 // The bytes that each token would add to a sequence.
 size_t tenon_inspection_cache_bytes_per_token(const struct tenon_inspection *inspection);

@@ -44,6 +44,9 @@ pub struct EngineOptions {
     pub threads: usize,
     /// `None` takes the best that the processor has.
     pub instruction_set: Option<InstructionSet>,
+    /// The most bytes of the host's memory for one model's weights. Routed experts that do not fit are read from the
+    /// checkpoint when they are chosen. Zero means what the machine and the process's limits leave at the time.
+    pub memory_bytes: usize,
 }
 
 /// How a model's matrices are kept in memory.

@@ -2,15 +2,19 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+mod exchange;
 pub(crate) mod reference;
 mod span;
 
-pub(crate) use span::{EMBEDDED, Extras, Mask, Source, Span, check_cancelled, ensure_outside_step, output_rows};
+use exchange::Exchange;
+pub(crate) use span::{
+    EMBEDDED, Extras, Mask, Source, Span, as_host, check_cancelled, ensure_outside_step, output_rows,
+};
 
 use crate::cache::KvDtype;
 use crate::error::error;
 use crate::memory::Allocator;
-use crate::plan::{Expert, Experts, Plan};
+use crate::plan::{Expert, Experts, Matrix, Plan};
 use crate::{ModelOptions, Result};
 
 /// The most tokens in one step, unless a program takes more. Longer inputs are cut, which bounds the buffers.
@@ -31,6 +35,21 @@ pub(crate) trait Backend: Send + Sync {
         Err(error!(Unsupported, "the device ({}) cannot measure a model without loading it", self.description()))
     }
 
+    /// What decides the bits of its results, if it can be one of several ranks. They must all have the same.
+    ///
+    /// Such a back end packs only [`Plan::resident_matrices`], and sums each layer of experts over the ranks of the
+    /// plan's placement. By the time of [`Self::compile`] all ranks have agreed on the model and are there, so one with
+    /// a transport of its own can then set it up through [`Ranks::broadcast`](crate::Ranks::broadcast).
+    fn arithmetic(&self) -> Option<&str> {
+        None
+    }
+
+    /// What a matrix takes of the host's memory, if that is where it is kept. The memory budget then applies, and the
+    /// plan's placement may leave experts on the disk.
+    fn host_bytes(&self, _: &Matrix, _: ModelOptions) -> Option<usize> {
+        None
+    }
+
     /// Reads and packs the plan's weights.
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>>;
 }
@@ -41,6 +60,10 @@ pub(crate) trait Program: Send + Sync {
 
     /// Bytes of packed weights: in all, and those that one step reads.
     fn weight_bytes(&self) -> WeightBytes;
+
+    fn expert_cache(&self) -> Option<ExpertCacheUse> {
+        None
+    }
 
     /// At least [`MAX_STEP_TOKENS`].
     fn max_step_tokens(&self) -> usize {
@@ -64,7 +87,7 @@ pub(crate) trait Program: Send + Sync {
 /// The size of a model's packed weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct WeightBytes {
-    /// All of them.
+    /// All that this rank keeps in memory, with its cache of experts full.
     pub total: usize,
     /// Those that a decode step reads: all but unchosen experts, and an embedding table that is not also the head.
     pub per_step: usize,
@@ -76,8 +99,25 @@ impl WeightBytes {
         let heads = plan.latent_attentions().flat_map(|op| op.keys.iter().chain(&op.values));
         let always: usize = plan.linears().map(|linear| &linear.matrix).chain(heads).map(|id| bytes(id.0)).sum();
         let expert = |expert: &Expert| bytes(expert.gate_up.0) + bytes(expert.down.0);
-        let chosen = |op: &Experts| op.experts.iter().map(expert).sum::<usize>() / op.experts.len() * op.router.chosen;
+        let chosen = |op: &Experts| {
+            plan.placement.own_experts(op).iter().map(expert).sum::<usize>() / op.experts.len() * op.router.chosen
+        };
         let per_step = always + plan.mixtures().map(chosen).sum::<usize>();
-        Self { total: (0..plan.matrices.len()).map(bytes).sum(), per_step }
+        let resident: usize = plan.resident_matrices().map(|id| bytes(id.0)).sum();
+        Self { total: resident + plan.placement.cache.map_or(0, |cache| cache.bytes()), per_step }
     }
+}
+
+/// The cache of a model whose routed experts stay on the disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExpertCacheUse {
+    /// How many experts it can hold.
+    pub slots: usize,
+    /// Its size when it is full.
+    pub bytes: usize,
+    /// How often a step has found an expert there.
+    pub hits: u64,
+    /// How often a step has read one from the checkpoint.
+    pub reads: u64,
 }

@@ -28,8 +28,12 @@ pub struct Inspection {
     pub vocab_size: usize,
     /// The most tokens that a sequence may be made for.
     pub context_length: usize,
-    /// What [`Model::weight_bytes`](crate::Model::weight_bytes) would give.
+    /// What [`Model::weight_bytes`](crate::Model::weight_bytes) would give, with all of this rank's experts in memory.
     pub weight_bytes: WeightBytes,
+    /// The smallest memory budget with which it loads. With less than the total, experts are read from the disk.
+    pub least_weight_bytes: usize,
+    /// The engine's memory budget, or what the default comes to now. `None` for a device with memory of its own.
+    pub memory_budget: Option<usize>,
     /// What each token adds to a sequence.
     pub cache_bytes_per_token: usize,
     /// The recurrent state of a sequence with its snapshots, whatever its length.
@@ -38,12 +42,14 @@ pub struct Inspection {
 
 impl Engine {
     /// Checks a model folder's config, tensor names and shapes as [`Self::load`] does, and measures the model for this
-    /// device. Of the tensors, only vectors and single numbers are read.
+    /// device and rank, without a collective. Of the tensors, only vectors and single numbers are read.
     pub fn inspect(&self, folder: impl AsRef<Path>, options: ModelOptions) -> Result<Inspection> {
-        let built = models::build(folder.as_ref())?;
+        let mut built = models::build(folder.as_ref())?;
+        self.take_share(&mut built.lowered.plan)?;
         let plan = built.plan();
         check_options(options, plan)?;
         let (weight_bytes, dtype) = self.backend.measure(plan, options)?;
+        let needs = self.needs(plan, options);
         let mut formats: Vec<FormatUse> = Vec::new();
         for part in plan.matrices.iter().flat_map(|matrix| &matrix.parts) {
             let (dtype, weights) = (part.stored_dtype(), part.shape().iter().product());
@@ -60,6 +66,11 @@ impl Engine {
             vocab_size: plan.vocab_size(),
             context_length: built.parts.config.context_length,
             weight_bytes,
+            least_weight_bytes: needs.map_or(weight_bytes.total, |needs| needs.least()),
+            memory_budget: needs.map(|needs| {
+                let budget = self.budget(plan);
+                budget.wanted.max(needs.least()).min(budget.limit)
+            }),
             cache_bytes_per_token: block_bytes.div_ceil(BLOCK_TOKENS),
             state_bytes: plan.state.recurrent_bytes(),
         })

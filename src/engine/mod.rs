@@ -1,8 +1,10 @@
 //! The handles that hosts hold: an engine, its models, and their sequences.
 
 mod branching;
+mod budget;
 mod forward;
 mod inspection;
+mod loading;
 mod model;
 mod outputs;
 mod saving;
@@ -12,7 +14,6 @@ mod steps;
 mod transcript;
 
 use std::num::NonZero;
-use std::path::Path;
 use std::sync::Arc;
 
 pub use forward::Input;
@@ -23,21 +24,28 @@ pub use sequence::Sequence;
 #[allow(unused_imports)]
 pub(crate) use {sequence::Append, steps::Wanted};
 
-use crate::backend::{Backend, Progress, cpu, cuda, reference};
-use crate::generation::GenerationConfig;
+use crate::backend::{Backend, cpu, cuda, reference};
+use crate::error::ensure;
 use crate::memory::Allocator;
-use crate::{BuiltModel, Device, EngineOptions, ModelOptions, Result, Tokenizer, models};
+use crate::{Device, EngineOptions, Ranks, Result};
 
 /// A device and its workers. Clones share them; they stop when the last clone and the last model are dropped.
 #[derive(Clone)]
 pub struct Engine {
     backend: Arc<dyn Backend>,
     device: Device,
+    memory_bytes: usize,
+    ranks: Ranks,
 }
 
 impl Engine {
     /// Starts the workers, which sleep until there is work.
     pub fn new(options: EngineOptions) -> Result<Self> {
+        Self::with_ranks(options, Ranks::default())
+    }
+
+    /// An engine that shares the routed experts of each model with others. They first meet when they load one.
+    pub fn with_ranks(options: EngineOptions, ranks: Ranks) -> Result<Self> {
         // More threads than cores could only take turns.
         let usable = std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = if options.threads == 0 { usable } else { options.threads.min(usable) };
@@ -47,7 +55,14 @@ impl Engine {
             Device::Reference => (Box::new(reference::Reference), Device::Reference),
             Device::Cuda => (Box::new(cuda::Cuda::new(cuda::open_card()?, cpu()?)?), Device::Cuda),
         };
-        Ok(Self { backend: backend.into(), device })
+        let can_join = ranks.is_alone() || backend.arithmetic().is_some();
+        ensure!(can_join, Unsupported, "this device ({}) cannot be one of several ranks", backend.description());
+        Ok(Self { backend: backend.into(), device, memory_bytes: options.memory_bytes, ranks })
+    }
+
+    /// Its place among the ranks.
+    pub fn ranks(&self) -> &Ranks {
+        &self.ranks
     }
 
     /// The device in use: never [`Device::Auto`].
@@ -64,43 +79,22 @@ impl Engine {
     pub fn allocator(&self) -> &dyn Allocator {
         self.backend.allocator()
     }
-
-    /// Loads a Hugging Face model folder. Its files are not needed afterwards.
-    pub fn load(&self, folder: impl AsRef<Path>, options: ModelOptions) -> Result<Model> {
-        self.load_with_progress(folder, options, &mut |_| Ok(()))
-    }
-
-    /// [`Self::load`], reporting how far it is.
-    pub fn load_with_progress(
-        &self,
-        folder: impl AsRef<Path>,
-        options: ModelOptions,
-        progress: Progress<'_>,
-    ) -> Result<Model> {
-        let folder = folder.as_ref();
-        let built = models::build(folder)?;
-        let tokenizer = Tokenizer::for_vocabulary(folder, built.plan().vocab_size())?;
-        let generation = GenerationConfig::from_folder(folder, tokenizer.as_ref())?;
-        Model::new(self, built, options, tokenizer, generation, progress)
-    }
-
-    /// Loads a model that a flow has built. It has no tokenizer.
-    pub fn load_built(&self, built: BuiltModel, options: ModelOptions) -> Result<Model> {
-        Model::new(self, built, options, None, GenerationConfig::default(), &mut |_| Ok(()))
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
-    use crate::{SequenceOptions, Weights};
+    use crate::{ModelOptions, SequenceOptions, Weights};
 
     /// [`Engine::new`] gives no more threads than there are cores, so the larger counts are tried from inside.
     #[test]
     fn any_number_of_threads_gives_the_same_bits() {
         let logits = |name: &str, threads| {
             let backend: Box<dyn Backend> = cpu::create(threads, None).unwrap();
-            let engine = Engine { backend: backend.into(), device: Device::Cpu };
+            let engine =
+                Engine { backend: backend.into(), device: Device::Cpu, memory_bytes: 0, ranks: Ranks::default() };
             let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
             let model = engine.load(folder, ModelOptions { weights: Weights::Q4, ..Default::default() }).unwrap();
             let mut sequence = model.sequence(SequenceOptions::default()).unwrap();

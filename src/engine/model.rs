@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::loading::Found;
 use super::seeding::seeding_plan;
 use super::{Engine, Sequence};
-use crate::backend::{Program, Progress, WeightBytes, ensure_outside_step};
+use crate::backend::{ExpertCacheUse, Program, Progress, WeightBytes, ensure_outside_step};
 use crate::cache::{BLOCK_TOKENS, KvLayout, StateShape};
 use crate::error::{ensure, error};
 use crate::flow::{Identity, Lowered, Parts};
@@ -45,19 +46,10 @@ pub(super) fn check_options(options: ModelOptions, plan: &Plan) -> Result<()> {
 }
 
 impl Model {
-    pub(super) fn new(
-        engine: &Engine,
-        BuiltModel { mut parts, lowered }: BuiltModel,
-        mut options: ModelOptions,
-        tokenizer: Option<Tokenizer>,
-        generation: GenerationConfig,
-        progress: Progress<'_>,
-    ) -> Result<Self> {
-        ensure_outside_step()?;
-        options.precision = lowered.flow.profile.precision.unwrap_or(options.precision);
-        check_options(options, &lowered.plan)?;
+    pub(super) fn new(engine: &Engine, found: Found, progress: Progress<'_>) -> Result<Self> {
+        let Found { built: BuiltModel { mut parts, lowered }, options, tokenizer, generation } = found;
         let program = engine.backend.compile(&lowered.plan, options, progress)?;
-        parts.seal();
+        parts.seal(lowered.plan.placement);
         let lowered = Lowered::new(&lowered.flow, &parts)?;
         Self::of(Arc::new(Common { engine: engine.clone(), parts, options, tokenizer, generation }), lowered, program)
     }
@@ -177,6 +169,11 @@ impl Model {
     /// The size of its weights in memory.
     pub fn weight_bytes(&self) -> WeightBytes {
         self.0.program.weight_bytes()
+    }
+
+    /// The cache of its routed experts, if they did not fit the memory budget.
+    pub fn expert_cache(&self) -> Option<ExpertCacheUse> {
+        self.0.program.expert_cache()
     }
 
     /// Fails if the folder had no tokenizer.

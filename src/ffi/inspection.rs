@@ -53,10 +53,16 @@ pub extern "C" fn tenon_inspection_formats(inspection: Option<&tenon_inspection>
     inspection.map_or(c"".as_ptr(), |inspection| inspection.formats.as_ptr())
 }
 
-/// The bytes that the loaded matrices would take.
+/// The bytes that the loaded matrices would take, with all of this rank's experts in memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn tenon_inspection_weight_bytes(inspection: Option<&tenon_inspection>) -> usize {
     inspection.map_or(0, |inspection| inspection.found.weight_bytes.total)
+}
+
+/// The smallest `memory_bytes` with which the model loads, reading its routed experts from the disk.
+#[unsafe(no_mangle)]
+pub extern "C" fn tenon_inspection_least_weight_bytes(inspection: Option<&tenon_inspection>) -> usize {
+    inspection.map_or(0, |inspection| inspection.found.least_weight_bytes)
 }
 
 /// The bytes that each token would add to a sequence.

@@ -3,7 +3,9 @@
 use crate::Result;
 use crate::cache::{KvShape, StateShape};
 use crate::error::ensure;
-use crate::plan::{Buffer, BufferId, Epilogue, Linear, Matrix, MatrixId, Norm, Op, Plan, Rotary, Rounding, Vector};
+use crate::plan::{
+    Buffer, BufferId, Epilogue, Linear, Matrix, MatrixId, Norm, Op, Placement, Plan, Rotary, Rounding, Vector,
+};
 use crate::weights::{Tensor, WeightLoader, linear_weight};
 
 /// A matrix of the plan, with its bias.
@@ -33,6 +35,7 @@ impl<'a> PlanBuilder<'a> {
             state: StateShape::default(),
             rotary: Rotary::default(),
             output: Self::HIDDEN,
+            placement: Placement::default(),
         };
         Self { weights, plan }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{ModelConfig, ModelFlow, PlanBuilder, Projection, Step};
 use crate::Result;
 use crate::error::error;
-use crate::plan::{BufferId, Digest, Norm, Op, Plan, hash};
+use crate::plan::{BufferId, Digest, Norm, Op, Placement, Plan, hash};
 use crate::weights::WeightLoader;
 
 /// One stage's operations. They have no place in the caches yet, and may write to [`PlanBuilder::SUM`].
@@ -67,8 +67,10 @@ impl Parts {
         self.head.as_ref().ok_or_else(|| error!(InvalidArgument, "the model was loaded without its head"))
     }
 
-    /// Once a back end has read the matrices: takes their digests, and lets go of the checkpoint.
-    pub fn seal(&mut self) {
+    /// Once a back end has read the matrices that `placement` keeps in memory: takes their digests, and lets go of the
+    /// checkpoint.
+    pub fn seal(&mut self, placement: Placement) {
+        self.frame.placement = placement;
         let matrices = &mut self.frame.matrices;
         for part in [&mut self.embedding, &mut self.ending].into_iter().chain(self.layers.values_mut()) {
             part.digest = Digest::of(&part.ops, matrices);

@@ -5,7 +5,7 @@
 
 use twox_hash::XxHash3_64;
 
-use super::{Epilogue, Matrix, MatrixId, Norm, Op, Pairing, Residual};
+use super::{Epilogue, Matrix, MatrixId, Norm, Op, Pairing, Plan, Residual};
 
 pub(crate) fn hash<T: bytemuck::Pod>(values: &[T]) -> u64 {
     XxHash3_64::oneshot(bytemuck::cast_slice(values))
@@ -15,7 +15,7 @@ pub(crate) fn hash<T: bytemuck::Pod>(values: &[T]) -> u64 {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Digest {
     pub dense: u64,
-    /// `None` if not all routed experts were read.
+    /// `None` unless all routed experts are in this rank's memory.
     pub experts: Option<u64>,
 }
 
@@ -34,6 +34,15 @@ impl Digest {
     pub fn then(self, next: Self) -> Self {
         let experts = self.experts.zip(next.experts).map(|(a, b)| hash(&[a, b]));
         Self { dense: hash(&[self.dense, next.dense]), experts }
+    }
+}
+
+impl Plan {
+    /// Of what is known before any matrix is read. Saved states do not hold it.
+    pub(crate) fn outline(&self) -> u64 {
+        let matrix = |matrix: &Matrix| hash(&[matrix.rows(), matrix.columns(), matrix.dtype() as usize]);
+        let buffers = self.buffers.iter().map(|buffer| buffer.width as u64);
+        hash(&self.matrices.iter().map(matrix).chain(buffers).chain([self.ops.len() as u64]).collect::<Vec<_>>())
     }
 }
 

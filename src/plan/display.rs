@@ -51,7 +51,14 @@ impl Plan {
             }
             Op::Experts(op) => {
                 let (sign, chosen) = (if op.epilogue == Epilogue::Add { "+=" } else { "=" }, op.router.chosen);
-                format!("{} {sign} experts({}, {chosen} of {})", name(op.output), name(op.input), op.experts.len())
+                let mut choice = format!("{chosen} of {}", op.experts.len());
+                if !self.placement.ranks.is_alone() {
+                    choice += &format!(", {:?} on this rank", self.placement.owned(op));
+                }
+                if self.placement.cache.is_some() {
+                    choice += ", from the disk";
+                }
+                format!("{} {sign} experts({}, {choice})", name(op.output), name(op.input))
             }
             Op::Residual(op) => match *op {
                 Residual::Blend { ref sources, output, .. } => {

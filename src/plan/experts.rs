@@ -1,6 +1,6 @@
 //! Routed experts.
 
-use super::{BufferId, Epilogue, MatrixId, Norm, Vector};
+use super::{BufferId, Epilogue, Linear, MatrixId, Norm, Vector};
 
 pub(crate) const MAX_CHOSEN: usize = 64;
 
@@ -101,4 +101,13 @@ pub(crate) struct Experts {
     /// `Store` or `Add`.
     pub epilogue: Epilogue,
     pub output: BufferId,
+}
+
+impl Experts {
+    /// An expert's two products, over the given matrices. Their rows are the operation's own, and no buffers.
+    pub fn products(&self, [gate_up, down]: [MatrixId; 2]) -> [Linear; 2] {
+        let Self { input, output, .. } = *self;
+        [(gate_up, self.norm.clone(), self.gate), (down, None, Epilogue::Store)]
+            .map(|(matrix, norm, epilogue)| Linear { input, norm, matrix, bias: None, epilogue, output })
+    }
 }

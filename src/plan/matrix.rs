@@ -25,7 +25,7 @@ pub(crate) enum Rounding {
 pub(crate) struct Matrix {
     pub parts: Vec<Tensor>,
     pub rounding: Rounding,
-    read: Arc<Mutex<RowsRead>>,
+    read: Option<Arc<Mutex<RowsRead>>>,
 }
 
 /// A matrix's digest is gathered while a back end reads it, which spares a second pass over the checkpoint.
@@ -39,12 +39,17 @@ struct RowsRead {
 
 impl Matrix {
     pub fn new(parts: Vec<Tensor>, rounding: Rounding) -> Self {
-        Self { parts, rounding, read: Arc::default() }
+        Self { parts, rounding, read: Some(Arc::default()) }
+    }
+
+    /// A copy whose reads count for no digest, which must not depend on the experts that tokens happen to choose.
+    pub fn without_digest(&self) -> Self {
+        Self { read: None, ..self.clone() }
     }
 
     /// Of its values, once each row has been read.
     pub fn digest(&self) -> Option<u64> {
-        let read = self.read.lock();
+        let read = self.read.as_ref()?.lock();
         (read.count == self.rows()).then_some(read.digest)
     }
 
@@ -55,11 +60,12 @@ impl Matrix {
 
     /// Takes in the hashes of the rows from `first` on, which are those of `part` from `first_of_part` on.
     fn note(&self, first: usize, part: &Tensor, first_of_part: usize, hashes: impl Iterator<Item = u64>) {
+        let Some(read) = &self.read else { return };
         // The name without its prefixes, which differ between exports of one model.
         let name = hash(part.name().rsplit_once("layers.").map_or("", |(_, name)| name).as_bytes());
         let terms: Vec<_> =
             (first_of_part as u64..).zip(hashes).map(|(row, values)| hash(&[name, row, values])).collect();
-        let (rows, read) = (self.rows(), &mut *self.read.lock());
+        let (rows, read) = (self.rows(), &mut *read.lock());
         if read.count == rows {
             return;
         }

@@ -9,6 +9,7 @@ mod experts;
 mod host;
 mod matrix;
 mod mixers;
+mod placement;
 mod residual;
 mod rotary;
 
@@ -20,6 +21,7 @@ pub use host::Activations;
 pub(crate) use host::{Action, Function, Visit};
 pub(crate) use matrix::{Matrix, Rounding};
 pub(crate) use mixers::{DeltaAttention, Indexer, LatentAttention, Pairing, Selection};
+pub(crate) use placement::{CacheSize, Home, Placement};
 pub(crate) use residual::{HyperConnection, MAX_STREAMS, Residual};
 pub(crate) use rotary::Rotary;
 
@@ -160,6 +162,7 @@ pub struct Plan {
     pub(crate) state: StateShape,
     pub(crate) rotary: Rotary,
     pub(crate) output: BufferId,
+    pub(crate) placement: Placement,
 }
 
 impl Plan {

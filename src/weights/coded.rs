@@ -3,7 +3,7 @@
 //! Each is recognised by its own tensors, since the configs' lists of quantised modules are often wrong.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::tensor::Source;
 use super::{Dtype, Tensor, WeightLoader};
@@ -40,7 +40,31 @@ pub(super) struct Coded {
     scales: Tensor,
     /// The rows and columns that share a scale.
     block: [usize; 2],
-    pub global: f32,
+    global: Option<GlobalScale>,
+}
+
+/// It is read when it is first needed, since the matrix may be another rank's.
+struct GlobalScale {
+    tensor: Tensor,
+    divides: bool,
+    factor: OnceLock<f32>,
+}
+
+impl GlobalScale {
+    fn find(weights: &mut dyn WeightLoader, name: &str, divides: bool) -> Result<Option<Self>> {
+        let tensor = weights.tensor(name)?.of_floats()?;
+        ensure!(matches!(tensor.shape(), [] | [1]), InvalidModel, "tensor {tensor:?} must be one number");
+        Ok(Some(Self { tensor, divides, factor: OnceLock::new() }))
+    }
+
+    fn factor(&self) -> Result<f32> {
+        if let Some(&factor) = self.factor.get() {
+            return Ok(factor);
+        }
+        let (name, scale) = (&self.tensor.name, self.tensor.to_f32()?[0]);
+        ensure!(scale > 0.0 && scale.is_normal(), InvalidModel, "tensor {name} is {scale}; a scale must be positive");
+        Ok(*self.factor.get_or_init(|| if self.divides { 1.0 / scale } else { scale }))
+    }
 }
 
 /// One row of a quantised matrix. None of its codes or scales is NaN, and no scale is negative.
@@ -53,6 +77,10 @@ pub(crate) struct CodedRow {
 }
 
 impl Coded {
+    pub fn global(&self) -> Result<f32> {
+        self.global.as_ref().map_or(Ok(1.0), GlobalScale::factor)
+    }
+
     pub fn rows(&self, rows: Range<usize>) -> Result<Vec<CodedRow>> {
         let (row_bytes, [block_rows, group]) = (self.codes.shape[1], self.block);
         let mut codes = vec![0; rows.len() * row_bytes];
@@ -64,11 +92,12 @@ impl Coded {
         let mut scales = vec![0.0; (rows.end.div_ceil(block_rows) - first) * per_row];
         self.scales.read(first * per_row, &mut scales)?;
         ensure!(scales.iter().all(|&s| s >= 0.0), InvalidModel, "tensor {} holds a negative scale", self.scales.name);
+        let global = self.global()?;
         let row = |(row, codes): (usize, &[u8])| CodedRow {
             codes: codes.into(),
             scales: scales[(row / block_rows - first) * per_row..][..per_row].into(),
             group,
-            global: self.global,
+            global,
         };
         Ok(rows.zip(codes.chunks(row_bytes)).map(row).collect())
     }
@@ -89,16 +118,15 @@ impl Coded {
     }
 }
 
-fn global_scale(weights: &mut dyn WeightLoader, name: &str) -> Result<f32> {
-    let tensor = weights.tensor(name)?.of_floats()?;
-    ensure!(matches!(tensor.shape(), [] | [1]), InvalidModel, "tensor {tensor:?} must be one number");
-    let scale = tensor.to_f32()?[0];
-    ensure!(scale > 0.0 && scale.is_normal(), InvalidModel, "tensor {name} is {scale}; a scale must be positive");
-    Ok(scale)
-}
-
 /// The matrix of the linear layer `module`, in whichever format it is stored.
 pub(crate) fn linear_weight(weights: &mut dyn WeightLoader, module: &str, shape: [usize; 2]) -> Result<Tensor> {
+    let matrix = unread_linear_weight(weights, module, shape)?;
+    matrix.check_global_scale()?;
+    Ok(matrix)
+}
+
+/// [`linear_weight`], from the headers alone.
+pub(crate) fn unread_linear_weight(weights: &mut dyn WeightLoader, module: &str, shape: [usize; 2]) -> Result<Tensor> {
     let [rows, columns] = shape;
     let named = |leaf: &str| format!("{module}.{leaf}");
     let is_packed = weights.contains(&named("weight_packed"));
@@ -118,14 +146,18 @@ pub(crate) fn linear_weight(weights: &mut dyn WeightLoader, module: &str, shape:
                 [n] | [n, 1] if n == rows => [1, columns],
                 _ => bail!(InvalidModel, "tensor {scales:?} does not fit a {shape:?} matrix with blocks of {block:?}"),
             };
-            (Dtype::Fp8, codes.with_shape(&shape)?, scales, block, 1.0)
+            (Dtype::Fp8, codes.with_shape(&shape)?, scales, block, None)
         }
         Dtype::U8 => {
             let scales = weights.tensor(&scale_name)?;
             let (dtype, group, global) = match (scales.dtype, is_packed) {
-                (Dtype::E4M3, false) => (Dtype::Nvfp4, 16, global_scale(weights, &named("weight_scale_2"))?),
-                (Dtype::E4M3, true) => (Dtype::Nvfp4, 16, 1.0 / global_scale(weights, &named("weight_global_scale"))?),
-                (Dtype::U8 | Dtype::E8M0, true) => (Dtype::Mxfp4, 32, 1.0),
+                (Dtype::E4M3, false) => {
+                    (Dtype::Nvfp4, 16, GlobalScale::find(weights, &named("weight_scale_2"), false)?)
+                }
+                (Dtype::E4M3, true) => {
+                    (Dtype::Nvfp4, 16, GlobalScale::find(weights, &named("weight_global_scale"), true)?)
+                }
+                (Dtype::U8 | Dtype::E8M0, true) => (Dtype::Mxfp4, 32, None),
                 _ => bail!(Unsupported, "tensors {codes:?} and {scales:?} are neither NVFP4 nor MXFP4"),
             };
             ensure!(

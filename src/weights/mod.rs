@@ -6,7 +6,7 @@ mod scheme;
 mod tensor;
 
 pub use checkpoint::Checkpoint;
-pub(crate) use coded::{CodedRow, linear_weight};
+pub(crate) use coded::{CodedRow, linear_weight, unread_linear_weight};
 pub use tensor::{Dtype, Tensor};
 
 use std::collections::HashMap;

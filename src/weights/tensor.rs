@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
+use std::io::ErrorKind::UnexpectedEof;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use half::slice::HalfFloatSliceExt;
 
 use super::coded::{Coded, CodedRow, e4m3, e8m0};
-use crate::error::{bail, ensure};
+use crate::error::{bail, ensure, error};
 use crate::numbers::all_finite;
 use crate::{Error, Result};
 
@@ -109,9 +110,14 @@ impl Tensor {
     /// The factor on all values of an NVFP4 matrix, whichever way the checkpoint spells it.
     pub fn global_scale(&self) -> Option<f32> {
         match &*self.source {
-            Source::Coded(coded) if self.dtype == Dtype::Nvfp4 => Some(coded.global),
+            Source::Coded(coded) if self.dtype == Dtype::Nvfp4 => coded.global().ok(),
             _ => None,
         }
+    }
+
+    /// Reads its global scale, if it has one.
+    pub(crate) fn check_global_scale(&self) -> Result<()> {
+        if let Source::Coded(coded) = &*self.source { coded.global().map(drop) } else { Ok(()) }
     }
 
     /// Fails unless it has this shape.
@@ -222,9 +228,13 @@ impl Tensor {
 
     pub(super) fn read_bytes(&self, at: usize, out: &mut [u8]) -> Result<()> {
         match &*self.source {
-            Source::File(file, path) => file
-                .read_exact_at(out, self.offset + at as u64)
-                .map_err(|cause| Error::io(path, cause).context(format_args!("reading tensor {}", self.name))),
+            Source::File(file, path) => file.read_exact_at(out, self.offset + at as u64).map_err(|cause| {
+                let error = match cause.kind() {
+                    UnexpectedEof => error!(Io, "{}: the file has shrunk since it was opened", path.display()),
+                    _ => Error::io(path, cause),
+                };
+                error.context(format_args!("reading tensor {}", self.name))
+            }),
             Source::Bytes(bytes) => {
                 out.copy_from_slice(&bytes[self.offset as usize + at..][..out.len()]);
                 Ok(())

@@ -56,7 +56,7 @@ pub fn reference() -> Engine {
 /// An engine for each instruction set that this processor has.
 pub fn cpu_engines(threads: usize) -> Vec<Engine> {
     let start = |set| {
-        let engine = Engine::new(EngineOptions { device: Device::Cpu, threads, instruction_set: Some(set) });
+        let engine = Engine::new(EngineOptions { threads, instruction_set: Some(set), ..Default::default() });
         engine.inspect_err(|error| eprintln!("skipped: {error}")).ok()
     };
     InstructionSet::ALL.into_iter().filter_map(start).collect()

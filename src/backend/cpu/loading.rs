@@ -5,11 +5,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::calibration;
-use super::machine::{Instruction, Machine, Workspace};
+use super::expert_cache::ExpertCache;
+use super::machine::{Instruction, Machine, PackedWeights, Workspace};
 use super::matrix::Matrices;
 use super::pool::Pool;
 use super::simd::Simd;
-use crate::backend::{Extras, Progress, Span, WeightBytes};
+use crate::backend::{Exchange, Extras, Progress, Span};
 use crate::cache::{LayerState, PreAllocKvCache};
 use crate::memory::{Host, Pages};
 use crate::plan::{BufferId, MatrixId, Norm, Op, Plan};
@@ -23,11 +24,8 @@ pub(super) fn pack<S: Simd>(
     plan: &Plan,
     (options, kv_dtype): (ModelOptions, KvDtype),
     progress: Progress,
-) -> Result<Matrices> {
-    let mut machine = Machine::new(s, Arc::new(Matrices::allocate(s, plan, options)?), plan, kv_dtype, pool)?;
-    let mut work = Workspace::new(plan, &machine.matrices)?;
-    let calibrates = options.weights != Weights::Stored;
-    let tokens = if calibrates { calibration::tokens(plan.vocab_size()) } else { Vec::new() };
+) -> Result<PackedWeights> {
+    let tokens = if options.weights == Weights::Stored { Vec::new() } else { calibration::tokens(plan.vocab_size()) };
     let mut cache = PreAllocKvCache::new(plan.kv, tokens.len(), kv_dtype, &Host)?;
     let mut state = LayerState::new(plan.state, tokens.len(), kv_dtype, &Host)?;
     let spans = &mut [Span {
@@ -35,13 +33,35 @@ pub(super) fn pack<S: Simd>(
         position: 0,
         kv: cache.memory_mut(),
         state: state.as_mut().map(|state| state.step(0, true, 0)).transpose()?,
-        outputs: 0,
+        outputs: tokens.len(),
         output: &mut Pages::new(0)?,
         extras: Extras::default(),
     }];
+    let mut weights = None;
+    Exchange::new(plan)?.run(spans, |exchange, spans| {
+        let matrices = Arc::new(Matrices::allocate(s, plan, options)?);
+        let cache = plan.placement.cache.map(|size| ExpertCache::new(plan, size, options)).transpose()?;
+        let empty = PackedWeights { matrices, cache: cache.map(|cache| Arc::new(Mutex::new(cache))) };
+        let mut machine = Machine::new(s, empty, plan, kv_dtype, pool)?;
+        pack_in_order(&mut machine, pool, plan, spans, exchange, progress)?;
+        weights = Some(machine.weights());
+        Ok(())
+    })?;
+    Ok(weights.expect("they were packed"))
+}
+
+fn pack_in_order<S: Simd>(
+    machine: &mut Machine<S>,
+    pool: &Mutex<Pool>,
+    plan: &Plan,
+    spans: &mut [Span],
+    exchange: &mut Exchange,
+    progress: Progress,
+) -> Result<()> {
+    let (mut work, tokens) = (Workspace::new(plan, &machine.matrices)?, spans[0].tokens);
     machine.start(&mut work, spans, &mut pool.lock())?;
 
-    let total = WeightBytes::of(plan, |index| machine.matrices.get(MatrixId(index)).bytes.len()).total;
+    let total: usize = plan.resident_matrices().map(|id| machine.matrices.get(id).size()).sum();
     let (mut is_packed, mut done) = (vec![false; plan.matrices.len()], 0);
     let mut pack =
         |machine: &mut Machine<S>, work: &Workspace, id: MatrixId, input: Option<(BufferId, &Option<Norm>)>| {
@@ -57,7 +77,7 @@ pub(super) fn pack<S: Simd>(
                 }
                 None => Ok(calibration::neutral_factors(packed.columns)),
             });
-            done += packed.bytes.len();
+            done += packed.size();
             matrices.pack(&mut pool.lock(), id, matrix, factors.transpose()?)?;
             progress(done as f32 / total as f32)
         };
@@ -69,16 +89,19 @@ pub(super) fn pack<S: Simd>(
                     plan.matrices[table.0].read_rows(token..token + 1, work.buffers[output.0].row_mut(row))?;
                 }
             }
-            Op::Linear(op) => pack(&mut machine, &work, op.matrix, Some((op.input, &op.norm)))?,
+            Op::Linear(op) => pack(machine, &work, op.matrix, Some((op.input, &op.norm)))?,
             Op::LatentAttention(op) => {
-                op.keys.iter().chain(&op.values).try_for_each(|&id| pack(&mut machine, &work, id, None))?;
+                op.keys.iter().chain(&op.values).try_for_each(|&id| pack(machine, &work, id, None))?;
             }
-            Op::Experts(op) => {
-                for expert in &op.experts {
-                    pack(&mut machine, &work, expert.gate_up, Some((op.input, &op.norm)))?;
-                    pack(&mut machine, &work, expert.down, None)?;
+            Op::Experts(op) => match &machine.cache {
+                Some(cache) => cache.lock().calibrate(op, &work.buffers[op.input.0], tokens.len())?,
+                None => {
+                    for expert in plan.placement.own_experts(op) {
+                        pack(machine, &work, expert.gate_up, Some((op.input, &op.norm)))?;
+                        pack(machine, &work, expert.down, None)?;
+                    }
                 }
-            }
+            },
             _ => {}
         }
         // The host's stages have no part in it: all flows over a checkpoint get the same weights for what they share.
@@ -87,10 +110,10 @@ pub(super) fn pack<S: Simd>(
             Op::Linear(op) => op.output != plan.output,
             _ => true,
         };
-        if calibrates && feeds_later {
-            machine.execute(&Instruction::new(op, &machine.matrices), &mut work, spans, &mut pool.lock())?;
+        if feeds_later && !tokens.is_empty() {
+            let instruction = Instruction::new(op, &machine.matrices, &plan.placement);
+            machine.execute(&instruction, &mut work, spans, &mut pool.lock(), exchange)?;
         }
     }
-    (0..plan.matrices.len()).try_for_each(|table| pack(&mut machine, &work, MatrixId(table), None))?;
-    Ok(Arc::into_inner(machine.matrices).expect("not yet shared"))
+    plan.resident_matrices().try_for_each(|table| pack(machine, &work, table, None))
 }

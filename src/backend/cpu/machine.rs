@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::attention::{self, Attend, Stream, Worklists};
 use super::cached::{Cached, Narrow};
+use super::expert_cache::ExpertCache;
 use super::kernel::Inputs;
 use super::layers::{self, Layer, LayerWork, Step};
 use super::linear::{self, PackedLinear};
@@ -19,10 +20,10 @@ use super::shared::Shared;
 use super::simd::Simd;
 use super::tile::Plain;
 use crate::Result;
-use crate::backend::{MAX_STEP_TOKENS, Source, Span, output_rows};
+use crate::backend::{Exchange, MAX_STEP_TOKENS, Source, Span, output_rows};
 use crate::cache::{KvDtype, KvLayout, StateShape};
 use crate::memory::Pages;
-use crate::plan::{Attention, BufferId, MatrixId, Op, Plan, Rotary, Visit};
+use crate::plan::{Attention, BufferId, MatrixId, Op, Placement, Plan, Rotary, Visit};
 
 pub(super) enum Instruction {
     Embed { table: MatrixId, output: BufferId },
@@ -35,7 +36,7 @@ pub(super) enum Instruction {
 
 impl Instruction {
     /// The matrices of `op` must have been packed.
-    pub fn new(op: &Op, matrices: &Matrices) -> Self {
+    pub fn new(op: &Op, matrices: &Matrices, placement: &Placement) -> Self {
         let layer = match op {
             &Op::Embed { table, output } => return Self::Embed { table, output },
             Op::Linear(op) => return Self::Linear(PackedLinear::new(op, matrices.get(op.matrix))),
@@ -46,7 +47,7 @@ impl Instruction {
             &Op::Add { input, output } => Layer::Add { input, output },
             Op::AddVector { vector, output } => Layer::AddVector { vector: vector.clone(), output: *output },
             Op::LatentAttention(op) => Layer::latent(op, matrices),
-            Op::Experts(op) => Layer::experts(op, matrices),
+            Op::Experts(op) => Layer::experts(op, matrices, placement),
             Op::Indexer(op) => Layer::Indexer(op.clone()),
             Op::DeltaAttention(op) => Layer::delta(op),
             Op::Residual(op) => Layer::Residual(op.clone()),
@@ -104,10 +105,18 @@ impl Workspace {
     }
 }
 
-/// The part of a program that steps only read.
+/// What all programs over one checkpoint share.
+#[derive(Clone)]
+pub(super) struct PackedWeights {
+    pub matrices: Arc<Matrices>,
+    pub cache: Option<Arc<Mutex<ExpertCache>>>,
+}
+
+/// The part of a program that steps only read, apart from the cache of experts.
 pub(super) struct Machine<S> {
     pub s: S,
     pub matrices: Arc<Matrices>,
+    pub cache: Option<Arc<Mutex<ExpertCache>>>,
     pub kv_dtype: KvDtype,
     kv_layout: KvLayout,
     state: StateShape,
@@ -116,11 +125,16 @@ pub(super) struct Machine<S> {
 }
 
 impl<S: Simd> Machine<S> {
-    pub fn new(s: S, matrices: Arc<Matrices>, plan: &Plan, kv_dtype: KvDtype, pool: &Mutex<Pool>) -> Result<Self> {
+    pub fn new(s: S, weights: PackedWeights, plan: &Plan, kv_dtype: KvDtype, pool: &Mutex<Pool>) -> Result<Self> {
         let scratch = linear::SCRATCH_BYTES.max(attention::scratch_bytes(plan.kv.head_dim));
         pool.lock().reserve_scratch(scratch.max(layers::scratch_bytes(plan)))?;
         let (kv_layout, rotary) = (KvLayout::new(plan.kv, kv_dtype), plan.rotary.clone());
-        Ok(Self { s, matrices, kv_dtype, kv_layout, state: plan.state, rotary, output: plan.output })
+        let PackedWeights { matrices, cache } = weights;
+        Ok(Self { s, matrices, cache, kv_dtype, kv_layout, state: plan.state, rotary, output: plan.output })
+    }
+
+    pub fn weights(&self) -> PackedWeights {
+        PackedWeights { matrices: self.matrices.clone(), cache: self.cache.clone() }
     }
 
     /// Readies the workspace for a step.
@@ -137,6 +151,7 @@ impl<S: Simd> Machine<S> {
         work: &mut Workspace,
         spans: &mut [Span],
         pool: &mut Pool,
+        exchange: &mut Exchange,
     ) -> Result<()> {
         match instruction {
             &Instruction::Embed { table, output } => {
@@ -161,7 +176,9 @@ impl<S: Simd> Machine<S> {
             Instruction::Layer(layer) => {
                 let (s, matrices, shape, dtype) = (self.s, &*self.matrices, self.state, self.kv_dtype);
                 let (buffers, rows, turns) = (&mut work.buffers[..], work.rows, &work.turns);
-                layer.run(&mut Step { s, pool, matrices, buffers, rows, turns, shape, dtype }, &mut work.layers, spans)
+                let cache = self.cache.as_deref();
+                let step = &mut Step { s, pool, exchange, matrices, cache, buffers, rows, turns, shape, dtype };
+                layer.run(step, &mut work.layers, spans)
             }
             Instruction::Visit(op) => work.visit(op, spans),
             Instruction::KeepOutputRows => {

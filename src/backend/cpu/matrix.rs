@@ -10,7 +10,7 @@ use super::shared::{Shared, carve};
 use super::simd::{LANES, Simd};
 use super::tile::{GROUP_PANELS, GROUP_ROWS};
 use crate::memory::Pages;
-use crate::plan::{Matrix, MatrixId, Plan};
+use crate::plan::{Home, Matrix, MatrixId, Plan};
 use crate::{ModelOptions, Result};
 
 /// Where a matrix lies, and how it is read.
@@ -24,6 +24,7 @@ pub(super) struct Packed {
     /// Padded to whole grains.
     pub columns: usize,
     pub groups: usize,
+    /// Empty for an expert that is not in memory.
     pub bytes: Range<usize>,
     /// For quantised formats: what each column was divided by, and so its input must be multiplied by.
     pub factors: Option<Vec<f32>>,
@@ -33,6 +34,20 @@ pub(super) struct Packed {
 }
 
 impl Packed {
+    /// Chooses a format, for a matrix that is to lie from `start` on.
+    pub fn new<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions, paired: bool, start: usize) -> Self {
+        let (kernel, width) = (formats::choose(s, matrix, options), matrix.columns());
+        let (columns, groups) = (width.next_multiple_of(GRAIN), matrix.rows().div_ceil(GROUP_ROWS));
+        let panel_bytes = kernel.panel_bytes(columns);
+        let bytes = start..start + GROUP_PANELS * groups * panel_bytes;
+        Self { kernel, width, columns, groups, bytes, factors: None, paired, panel_bytes }
+    }
+
+    /// The bytes that it takes wherever it is packed.
+    pub fn size(&self) -> usize {
+        GROUP_PANELS * self.groups * self.panel_bytes
+    }
+
     fn panel_offset(&self, group: usize, panel: usize) -> usize {
         self.bytes.start + (panel * self.groups + group) * self.panel_bytes
     }
@@ -73,34 +88,32 @@ impl Packed {
     }
 }
 
-/// The room that [`Matrices::allocate`] gives a matrix.
-pub(super) fn packed_bytes<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> usize {
-    let panel_bytes = formats::choose(s, matrix, options).panel_bytes(matrix.columns().next_multiple_of(GRAIN));
-    GROUP_PANELS * matrix.rows().div_ceil(GROUP_ROWS) * panel_bytes
-}
-
 pub(super) struct Matrices {
     arena: Pages,
-    packed: Vec<Packed>,
+    pub packed: Vec<Packed>,
 }
 
 impl Matrices {
-    /// Chooses formats and finds room. Each matrix must then be packed.
+    /// Chooses formats and finds room. Each resident matrix must then be packed.
     pub fn allocate<S: Simd>(s: S, plan: &Plan, options: ModelOptions) -> Result<Self> {
         let mut paired = vec![false; plan.matrices.len()];
         plan.linears().for_each(|linear| paired[linear.matrix.0] = linear.epilogue.is_gated());
         plan.mixtures().flat_map(|op| &op.experts).for_each(|expert| paired[expert.gate_up.0] = true);
         let mut end = 0;
-        let place = |(matrix, paired): (&Matrix, bool)| {
-            let (kernel, width) = (formats::choose(s, matrix, options), matrix.columns());
-            let (columns, groups) = (width.next_multiple_of(GRAIN), matrix.rows().div_ceil(GROUP_ROWS));
-            let panel_bytes = kernel.panel_bytes(columns);
-            let bytes = end..end + GROUP_PANELS * groups * panel_bytes;
-            end = bytes.end;
-            Packed { kernel, width, columns, groups, bytes, factors: None, paired, panel_bytes }
+        let place = |(index, matrix): (usize, &Matrix)| {
+            let mut packed = Packed::new(s, matrix, options, paired[index], end);
+            if plan.placement.home(MatrixId(index)) != Home::Memory {
+                packed.bytes.end = end;
+            }
+            end = packed.bytes.end;
+            packed
         };
-        let packed = plan.matrices.iter().zip(paired).map(place).collect();
-        Ok(Self { arena: Pages::dense(end).map_err(|error| error.context("the packed weights"))?, packed })
+        let packed = plan.matrices.iter().enumerate().map(place).collect();
+        Ok(Self { packed, ..Self::with_room(end).map_err(|error| error.context("the packed weights"))? })
+    }
+
+    pub fn with_room(bytes: usize) -> Result<Self> {
+        Ok(Self { arena: Pages::dense(bytes)?, packed: Vec::new() })
     }
 
     pub fn pack(&mut self, pool: &mut Pool, id: MatrixId, matrix: &Matrix, factors: Option<Vec<f32>>) -> Result<()> {
@@ -113,6 +126,7 @@ impl Matrices {
             let out = unsafe { arena.slice(packed.panel_offset(group, panel), packed.panel_bytes) };
             if let Some(pack_codes) = packed.kernel.code_packer() {
                 let rows = matrix.coded_rows(packed.source_rows(matrix.rows(), group, panel))?;
+                out.fill(0);
                 pack_codes(&rows, packed.width, packed.columns, out);
                 return Ok(());
             }

@@ -4,6 +4,7 @@ mod attention;
 mod cached;
 mod calibration;
 mod coded;
+mod expert_cache;
 mod formats;
 mod gates;
 mod kernel;
@@ -22,10 +23,12 @@ mod rows;
 mod shared;
 mod simd;
 mod softmax;
+mod tenancy;
 mod tile;
 
 use std::sync::Arc;
 
+use matrix::Packed;
 use parking_lot::Mutex;
 use pool::Pool;
 use program::CpuProgram;
@@ -35,7 +38,7 @@ use simd::Simd;
 use super::{Backend, Program, Progress, WeightBytes};
 use crate::error::error;
 use crate::memory::{Allocator, Host};
-use crate::plan::Plan;
+use crate::plan::{Matrix, Plan};
 use crate::{InstructionSet, KvDtype, ModelOptions, Result};
 
 struct Cpu<S> {
@@ -54,8 +57,16 @@ impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn measure(&self, plan: &Plan, options: ModelOptions) -> Result<(WeightBytes, KvDtype)> {
-        let bytes = |index: usize| matrix::packed_bytes(self.s, &plan.matrices[index], options);
+        let bytes = |index: usize| Packed::new(self.s, &plan.matrices[index], options, false, 0).size();
         Ok((WeightBytes::of(plan, bytes), program::kv_dtype(options)))
+    }
+
+    fn arithmetic(&self) -> Option<&str> {
+        Some(S::NAME)
+    }
+
+    fn host_bytes(&self, matrix: &Matrix, options: ModelOptions) -> Option<usize> {
+        Some(Packed::new(self.s, matrix, options, false, 0).size())
     }
 
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {

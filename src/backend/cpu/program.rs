@@ -5,11 +5,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::loading;
-use super::machine::{Instruction, Machine, Workspace};
+use super::machine::{Instruction, Machine, PackedWeights, Workspace};
 use super::matrix::Matrices;
 use super::pool::Pool;
 use super::simd::Simd;
-use crate::backend::{Program, Progress, Span, WeightBytes, check_cancelled};
+use crate::backend::{Exchange, ExpertCacheUse, Program, Progress, Span, WeightBytes};
 use crate::memory::Pages;
 use crate::plan::{MatrixId, Plan};
 use crate::{KvCache, KvDtype, ModelOptions, Precision, Result};
@@ -19,7 +19,7 @@ pub(super) struct CpuProgram<S> {
     instructions: Vec<Instruction>,
     weight_bytes: WeightBytes,
     pool: Arc<Mutex<Pool>>,
-    workspace: Mutex<Workspace>,
+    workspace: Mutex<(Workspace, Exchange)>,
 }
 
 pub(super) fn kv_dtype(options: ModelOptions) -> KvDtype {
@@ -32,22 +32,42 @@ pub(super) fn kv_dtype(options: ModelOptions) -> KvDtype {
 
 impl<S: Simd> CpuProgram<S> {
     pub fn new(s: S, pool: Arc<Mutex<Pool>>, plan: &Plan, options: ModelOptions, progress: Progress) -> Result<Self> {
-        let matrices = loading::pack(s, &pool, plan, (options, kv_dtype(options)), progress)?;
-        Self::over(s, pool, Arc::new(matrices), plan, kv_dtype(options))
+        let weights = loading::pack(s, &pool, plan, (options, kv_dtype(options)), progress)?;
+        Self::over(s, pool, weights, plan, kv_dtype(options))
     }
 
-    fn over(s: S, pool: Arc<Mutex<Pool>>, matrices: Arc<Matrices>, plan: &Plan, kv_dtype: KvDtype) -> Result<Self> {
+    fn over(s: S, pool: Arc<Mutex<Pool>>, weights: PackedWeights, plan: &Plan, kv_dtype: KvDtype) -> Result<Self> {
+        let matrices = &*weights.matrices;
         Ok(Self {
-            instructions: plan.ops.iter().map(|op| Instruction::new(op, &matrices)).collect(),
-            weight_bytes: WeightBytes::of(plan, |index| matrices.get(MatrixId(index)).bytes.len()),
-            workspace: Mutex::new(Workspace::new(plan, &matrices)?),
-            machine: Machine::new(s, matrices, plan, kv_dtype, &pool)?,
+            instructions: plan.ops.iter().map(|op| Instruction::new(op, matrices, &plan.placement)).collect(),
+            weight_bytes: WeightBytes::of(plan, |index| matrices.get(MatrixId(index)).size()),
+            workspace: Mutex::new((Workspace::new(plan, matrices)?, Exchange::new(plan)?)),
+            machine: Machine::new(s, weights, plan, kv_dtype, &pool)?,
             pool,
         })
     }
 
     pub fn into_matrices(self) -> Matrices {
         Arc::into_inner(self.machine.matrices).expect("no program was derived")
+    }
+
+    fn step(&self, work: &mut Workspace, exchange: &mut Exchange, spans: &mut [Span]) -> Result<()> {
+        let pool = &mut *self.pool.lock();
+        self.machine.start(work, spans, pool)?;
+        for instruction in &self.instructions {
+            exchange.check_cancelled(spans)?;
+            self.machine.execute(instruction, work, spans, pool, exchange)?;
+            if work.rows == 0 {
+                return Ok(());
+            }
+        }
+        let result = &work.buffers[self.machine.output.0];
+        let mut rows = (0..work.rows).map(|row| result.values(row));
+        for span in spans {
+            let output = Pages::of(span.output).as_floats_mut().chunks_exact_mut(result.width);
+            output.take(span.outputs).zip(&mut rows).for_each(|(output, row)| output.copy_from_slice(row));
+        }
+        Ok(())
     }
 }
 
@@ -60,9 +80,13 @@ impl<S: Simd> Program for CpuProgram<S> {
         self.weight_bytes
     }
 
+    fn expert_cache(&self) -> Option<ExpertCacheUse> {
+        self.machine.cache.as_ref().map(|cache| cache.lock().report())
+    }
+
     fn derive(&self, plan: &Plan) -> Result<Box<dyn Program>> {
-        let Machine { s, ref matrices, kv_dtype, .. } = self.machine;
-        Ok(Box::new(Self::over(s, self.pool.clone(), matrices.clone(), plan, kv_dtype)?))
+        let Machine { s, kv_dtype, .. } = self.machine;
+        Ok(Box::new(Self::over(s, self.pool.clone(), self.machine.weights(), plan, kv_dtype)?))
     }
 
     fn takes_extras(&self) -> bool {
@@ -70,21 +94,7 @@ impl<S: Simd> Program for CpuProgram<S> {
     }
 
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()> {
-        let (work, pool) = (&mut *self.workspace.lock(), &mut *self.pool.lock());
-        self.machine.start(work, spans, pool)?;
-        for instruction in &self.instructions {
-            check_cancelled(spans)?;
-            self.machine.execute(instruction, work, spans, pool)?;
-            if work.rows == 0 {
-                return Ok(());
-            }
-        }
-        let result = &work.buffers[self.machine.output.0];
-        let mut rows = (0..work.rows).map(|row| result.values(row));
-        for span in spans {
-            let output = Pages::of(span.output).as_floats_mut().chunks_exact_mut(result.width);
-            output.take(span.outputs).zip(&mut rows).for_each(|(output, row)| output.copy_from_slice(row));
-        }
-        Ok(())
+        let (work, exchange) = &mut *self.workspace.lock();
+        exchange.run(spans, |exchange, spans| self.step(work, exchange, spans))
     }
 }

@@ -1,15 +1,16 @@
 //! Plain loops that read like the formulas. Every fast kernel is tested against them.
 
+mod experts;
 mod mixers;
 mod residual;
 
 use std::sync::Arc;
 
-use super::{Backend, Program, Progress, Source, Span, WeightBytes, check_cancelled, output_rows};
+use super::{Backend, Exchange, Program, Progress, Source, Span, WeightBytes, output_rows};
 use crate::cache::{BLOCK_TOKENS, KvDtype, KvLayout, KvShape};
 use crate::error::ensure;
 use crate::memory::{Allocator, Host, Pages};
-use crate::plan::{Attention, Choice, Epilogue, Experts, Linear, MatrixId, Norm, Op, Plan, Rotary, Vector};
+use crate::plan::{Attention, Epilogue, Home, Linear, Matrix, MatrixId, Norm, Op, Plan, Rotary, Vector};
 use crate::{KvCache, ModelOptions, Result, Weights};
 
 pub(crate) struct Reference;
@@ -23,23 +24,43 @@ impl Backend for Reference {
         &Host
     }
 
+    fn arithmetic(&self) -> Option<&str> {
+        Some("reference")
+    }
+
+    fn host_bytes(&self, matrix: &Matrix, _: ModelOptions) -> Option<usize> {
+        Some(bytes(matrix))
+    }
+
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
         ensure!(options.weights == Weights::Stored, Unsupported, "the reference back end runs stored weights only");
         ensure!(options.kv_cache == KvCache::Full, Unsupported, "the reference back end has no 8-bit cache");
-        let mut matrices = Vec::new();
-        for matrix in &plan.matrices {
-            let mut values = Pages::new(4 * matrix.rows() * matrix.columns())?;
-            matrix.read_rows(0..matrix.rows(), values.as_floats_mut())?;
-            matrices.push(values);
+        let (mut matrices, mut on_disk) = (Vec::new(), Vec::new());
+        for (index, matrix) in plan.matrices.iter().enumerate() {
+            let home = plan.placement.home(MatrixId(index));
+            matrices.push(if home == Home::Memory { read(matrix)? } else { Pages::new(0)? });
+            on_disk.push((home == Home::Disk).then(|| matrix.without_digest()));
             progress(matrices.len() as f32 / plan.matrices.len() as f32)?;
         }
-        Ok(Box::new(ReferenceProgram { plan: plan.clone(), matrices: matrices.into() }))
+        Ok(Box::new(ReferenceProgram { plan: plan.clone(), matrices: matrices.into(), on_disk: on_disk.into() }))
     }
+}
+
+fn bytes(matrix: &Matrix) -> usize {
+    4 * matrix.rows() * matrix.columns()
+}
+
+fn read(matrix: &Matrix) -> Result<Pages> {
+    let mut values = Pages::new(bytes(matrix))?;
+    matrix.read_rows(0..matrix.rows(), values.as_floats_mut())?;
+    Ok(values)
 }
 
 struct ReferenceProgram {
     plan: Plan,
+    /// Empty for the experts that are not in memory.
     matrices: Arc<[Pages]>,
+    on_disk: Arc<[Option<Matrix>]>,
 }
 
 /// One token's row of every buffer.
@@ -51,11 +72,11 @@ impl Program for ReferenceProgram {
     }
 
     fn weight_bytes(&self) -> WeightBytes {
-        WeightBytes::of(&self.plan, |index| self.matrices[index].len())
+        WeightBytes::of(&self.plan, |index| bytes(&self.plan.matrices[index]))
     }
 
     fn derive(&self, plan: &Plan) -> Result<Box<dyn Program>> {
-        Ok(Box::new(Self { plan: plan.clone(), matrices: self.matrices.clone() }))
+        Ok(Box::new(Self { plan: plan.clone(), matrices: self.matrices.clone(), on_disk: self.on_disk.clone() }))
     }
 
     fn takes_extras(&self) -> bool {
@@ -63,6 +84,12 @@ impl Program for ReferenceProgram {
     }
 
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()> {
+        Exchange::new(&self.plan)?.run(spans, |exchange, spans| self.step(exchange, spans))
+    }
+}
+
+impl ReferenceProgram {
+    fn step(&self, exchange: &mut Exchange, spans: &mut [Span]) -> Result<()> {
         let blank: Token = self.plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
         let mut tokens = vec![blank; spans.iter().map(|span| span.tokens.len()).sum()];
         for state in spans.iter_mut().filter_map(|span| span.state.as_mut()) {
@@ -71,7 +98,7 @@ impl Program for ReferenceProgram {
             }
         }
         for op in &self.plan.ops {
-            check_cancelled(spans)?;
+            exchange.check_cancelled(spans)?;
             match op {
                 Op::Embed { table, output } => {
                     let (table, width) = (self.matrices[table.0].as_floats(), self.plan.width(*output));
@@ -115,7 +142,7 @@ impl Program for ReferenceProgram {
                 Op::DeltaAttention(op) => in_order(spans, &mut tokens, |token, _, _, recurrent| {
                     mixers::delta_attention(op, token, recurrent);
                 }),
-                Op::Experts(op) => tokens.iter_mut().for_each(|token| self.experts(op, token)),
+                Op::Experts(op) => self.experts(op, &mut tokens, exchange)?,
                 Op::Residual(op) => tokens.iter_mut().for_each(|token| residual::run(op, token)),
                 Op::KeepOutputRows => tokens = output_rows(spans).map(|row| tokens[row].clone()).collect(),
             }
@@ -127,11 +154,9 @@ impl Program for ReferenceProgram {
         }
         Ok(())
     }
-}
 
-impl ReferenceProgram {
     fn product(&self, matrix: MatrixId, x: &[f32]) -> Vec<f32> {
-        self.matrices[matrix.0].as_floats().chunks(x.len()).map(|w| dot(w, x)).collect()
+        product(&self.matrices[matrix.0], x)
     }
 
     fn linear(&self, op: &Linear, token: &mut Token) {
@@ -140,18 +165,6 @@ impl ReferenceProgram {
             y = add(&y, bias);
         }
         token[op.output.0] = finish(op.epilogue, y, &token[op.output.0]);
-    }
-
-    fn experts(&self, op: &Experts, token: &mut Token) {
-        let x = normed(op.norm.as_ref(), &token[op.input.0]);
-        let mut choices = vec![Choice::default(); op.router.chosen];
-        op.router.choose(&token[op.logits.0], &mut vec![0.0; op.router.scratch_floats()], &mut choices);
-        let mut sum = vec![0.0; x.len()];
-        for Choice { expert, weight } in choices {
-            let gated = finish(op.gate, self.product(op.experts[expert].gate_up, &x), &[]);
-            sum.iter_mut().zip(self.product(op.experts[expert].down, &gated)).for_each(|(sum, y)| *sum += weight * y);
-        }
-        token[op.output.0] = finish(op.epilogue, sum, &token[op.output.0]);
     }
 
     /// A block of the cache is `[slot][layer][all keys, then all values]`.
@@ -208,6 +221,10 @@ fn in_order(spans: &mut [Span], tokens: &mut [Token], visit: impl Fn(&mut Token,
             (Pages::of(state.latents).as_floats_mut(), Pages::of(state.recurrent).as_floats_mut());
         (span.position..).zip(tokens).for_each(|(position, token)| visit(token, position, latents, recurrent));
     }
+}
+
+fn product(matrix: &Pages, x: &[f32]) -> Vec<f32> {
+    matrix.as_floats().chunks(x.len()).map(|w| dot(w, x)).collect()
 }
 
 fn normed(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {

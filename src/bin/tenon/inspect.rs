@@ -30,6 +30,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             "context_length": found.context_length,
             "weight_bytes": found.weight_bytes.total,
             "weight_bytes_per_step": found.weight_bytes.per_step,
+            "least_weight_bytes": found.least_weight_bytes,
+            "memory_budget": found.memory_budget,
             "cache_bytes_per_token": found.cache_bytes_per_token,
             "state_bytes": found.state_bytes,
         });
@@ -44,6 +46,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     writeln!(out, "context     {} tokens", count(found.context_length))?;
     let (total, per_step) = (bytes(found.weight_bytes.total), bytes(found.weight_bytes.per_step));
     writeln!(out, "in memory   {total}, of which a token reads {per_step}")?;
+    if let Some(budget) = found.memory_budget {
+        let least = found.least_weight_bytes;
+        let verdict = match budget {
+            _ if budget < least => format!("too little; it needs {}", bytes(least)),
+            _ if budget < found.weight_bytes.total => "experts would be read from the disk".into(),
+            _ => "it fits".into(),
+        };
+        writeln!(out, "budget      {}: {verdict}", bytes(budget))?;
+    }
     writeln!(
         out,
         "a sequence  {}, and {} bytes a token",

@@ -59,6 +59,16 @@ pub struct ModelArguments {
     /// The CPU kernels to use [default: the best that the processor has]
     #[arg(long, ignore_case = true)]
     instruction_set: Option<InstructionSetChoice>,
+    /// The most memory for the weights, such as 48GiB; routed experts that do not fit are read from the disk
+    /// [default: what the machine and the process's limits leave]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    memory_bytes: Option<usize>,
+}
+
+fn parse_bytes(text: &str) -> Result<usize> {
+    let bytes = usize::try_from(parse_size::parse_size(text)?)?;
+    anyhow::ensure!(bytes > 0, "it must be above zero");
+    Ok(bytes)
 }
 
 impl ModelArguments {
@@ -81,6 +91,7 @@ impl ModelArguments {
             device: self.device.into(),
             threads: self.threads.unwrap_or(0),
             instruction_set: self.instruction_set.map(Into::into),
+            memory_bytes: self.memory_bytes.unwrap_or(0),
         })?)
     }
 }

@@ -6,7 +6,7 @@ use crate::error::ensure;
 use crate::flow::{PlanBuilder, Projection};
 use crate::models::limits::{MAX_HEADS, MAX_WIDTH, check_positive, check_sizes};
 use crate::plan::{BufferId, Epilogue, Expert, Experts, MAX_CHOSEN, Op, Rounding, Router, Scoring};
-use crate::weights::{Tensor, WeightLoader, linear_weight};
+use crate::weights::{Tensor, WeightLoader, unread_linear_weight};
 
 /// One expert, whole. Each projection is in the format in which it is stored; in NVFP4, each has its own
 /// [`Tensor::global_scale`].
@@ -24,11 +24,18 @@ impl ExpertWeights {
     /// Finds the tensors under `prefix`, such as `model.layers.3.mlp.experts.0`, and checks their shapes. They may
     /// also be called `w1`, `w3` and `w2`.
     pub fn load(weights: &mut dyn WeightLoader, prefix: &str, inputs: usize, width: usize) -> Result<Self> {
+        let found = Self::find(weights, prefix, inputs, width)?;
+        [&found.gate_proj, &found.up_proj, &found.down_proj].into_iter().try_for_each(Tensor::check_global_scale)?;
+        Ok(found)
+    }
+
+    /// Reads nothing, since a routed expert may be another rank's.
+    fn find(weights: &mut dyn WeightLoader, prefix: &str, inputs: usize, width: usize) -> Result<Self> {
         let is_numbered = ["w1", "w2", "w3"].iter().any(|name| {
             ["weight", "weight_packed"].iter().any(|leaf| weights.contains(&format!("{prefix}.{name}.{leaf}")))
         });
         let [gate, up, down] = if is_numbered { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
-        let mut matrix = |name, shape| linear_weight(weights, &format!("{prefix}.{name}"), shape);
+        let mut matrix = |name, shape| unread_linear_weight(weights, &format!("{prefix}.{name}"), shape);
         Ok(Self {
             gate_proj: matrix(gate, [width, inputs])?,
             up_proj: matrix(up, [width, inputs])?,
@@ -133,7 +140,7 @@ impl Mixture {
         let router = Router { scoring, bias, chosen, groups, kept_groups, normalize, scale: self.scale as f32 };
         let inputs = self.latent.map_or(d, |latent| latent.width);
         let expert = |index| {
-            let w = ExpertWeights::load(b.weights(), &format!("{prefix}.experts.{index}"), inputs, self.expert.width)?;
+            let w = ExpertWeights::find(b.weights(), &format!("{prefix}.experts.{index}"), inputs, self.expert.width)?;
             let gate_up = b.new_matrix(vec![w.gate_proj, w.up_proj], Rounding::Any);
             Ok(Expert { gate_up, down: b.new_matrix(vec![w.down_proj], Rounding::Any) })
         };

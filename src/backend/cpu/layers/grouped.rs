@@ -27,7 +27,7 @@ pub(super) struct Products {
 }
 
 /// The parts of a [`Step`] that products need.
-pub(super) struct Multiplier<'a, S>(S, &'a Matrices, &'a mut Pool);
+pub(super) struct Multiplier<'a, S>(pub S, pub &'a Matrices, pub &'a mut Pool);
 
 impl<S: Simd> Step<'_, S> {
     pub(super) fn multiplier(&mut self) -> (Multiplier<'_, S>, &[Rows]) {
@@ -55,9 +55,14 @@ impl Products {
 
     /// Gives each member in turn its count of consecutive rows.
     pub fn assign(&mut self, counts: impl Iterator<Item = usize>) {
+        self.assign_from(0, counts.enumerate());
+    }
+
+    /// Gives each `(member, count)` in turn that many consecutive rows, from `first_row` on.
+    pub fn assign_from(&mut self, first_row: usize, shares: impl Iterator<Item = (usize, usize)>) {
         self.batches.clear();
-        let mut end = 0;
-        for (member, count) in counts.enumerate().filter(|&(_, count)| count > 0) {
+        let mut end = first_row;
+        for (member, count) in shares.filter(|&(_, count)| count > 0) {
             self.batches.push(Batch { member, rows: end..end + count });
             end += count;
         }
@@ -78,7 +83,9 @@ impl Products {
         let (columns, groups) = (matrix(last).columns, matrix(last).groups);
 
         let encoded = Shared::new(&mut self.encoded);
-        pool.for_each(last.rows.end, |row, mut scratch| {
+        let first_row = batches[0].rows.start;
+        pool.for_each(last.rows.end - first_row, |task, mut scratch| {
+            let row = first_row + task;
             let batch = &batches[batches.partition_point(|batch| batch.rows.end <= row)];
             let (values, padded) = (input(row), carve::<f32>(&mut scratch, columns));
             padded[..values.len()].copy_from_slice(values);

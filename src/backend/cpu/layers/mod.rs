@@ -15,18 +15,21 @@ use delta::PackedDelta;
 use experts::{ExpertWork, PackedExperts};
 use grouped::Products;
 use latent::{LatentWork, PackedLatent};
+use parking_lot::Mutex;
 use streams::Streams;
 
+use super::expert_cache::ExpertCache;
 use super::linear::PackedLinear;
 use super::matrix::Matrices;
 use super::pool::Pool;
 use super::rows::Rows;
 use super::simd::Simd;
 use crate::Result;
-use crate::backend::Span;
+use crate::backend::{Exchange, Span};
 use crate::cache::{KvDtype, StateShape};
 use crate::plan::{
-    BufferId, DeltaAttention, Experts, Indexer, LatentAttention, Linear, Normalize, Op, Plan, Residual, Vector,
+    BufferId, DeltaAttention, Experts, Indexer, LatentAttention, Linear, Normalize, Op, Placement, Plan, Residual,
+    Vector,
 };
 
 /// An operation with its weights laid out.
@@ -78,7 +81,9 @@ pub(super) fn scratch_bytes(plan: &Plan) -> usize {
 pub(super) struct Step<'a, S> {
     pub s: S,
     pub pool: &'a mut Pool,
+    pub exchange: &'a mut Exchange,
     pub matrices: &'a Matrices,
+    pub cache: Option<&'a Mutex<ExpertCache>>,
     pub buffers: &'a mut [Rows],
     /// Rows of the buffers that are in use.
     pub rows: usize,
@@ -95,8 +100,8 @@ impl Layer {
     }
 
     /// The matrices of `op` must have been packed.
-    pub fn experts(op: &Experts, matrices: &Matrices) -> Self {
-        Self::Experts(PackedExperts::new(op, matrices))
+    pub fn experts(op: &Experts, matrices: &Matrices, placement: &Placement) -> Self {
+        Self::Experts(PackedExperts::new(op, matrices, placement))
     }
 
     pub fn delta(op: &DeltaAttention) -> Self {
