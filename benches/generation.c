@@ -1,6 +1,6 @@
 // Times generation through the C ABI against what it is built on, and prints a table.
 //   generation MODEL_FOLDER stored|q8|q4 ROUNDS [overhead] [crowd] [turns] [drafting]
-// The two sides of each row run in turn, on the same tokens. A row gives the medians of their times and of their ratios.
+// The two sides of each row run in turn, on the same tokens. A row gives the medians of times and of ratios.
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 #include <stdio.h>
@@ -22,14 +22,17 @@ enum { MAX_ROUNDS = 99, MAX_ANSWER = 256, CROWD = 8, ANSWER = 96 };
 
 static const char *const STORY = USER("Write a long story about a lighthouse keeper who finds a map.");
 static const char *const ESSAY = USER("Explain how the printing press changed life in Europe.");
-static const char *const EDIT_PROSE = USER("Here is a letter:\\n\\n" LETTER "\\n\\nRepeat the letter word for word, but "
-                                           "replace Tuesday with Friday.");
-static const char *const EDIT_CODE = USER(
-    "Rename the variable total to amount in this code, and show the whole code again.\\n\\n```python\\n"
-    "def invoice(items, tax_rate, discount):\\n    total = 0\\n    for item in items:\\n        if item.quantity <= 0:\\n"
-    "            raise ValueError('quantity must be positive')\\n        total += item.price * item.quantity\\n"
-    "    if discount is not None:\\n        total -= discount.value_for(items)\\n    tax = round(total * tax_rate, 2)\\n"
-    "    return {'net': total, 'tax': tax, 'gross': total + tax}\\n```");
+static const char *const EDIT_PROSE =
+    USER("Here is a letter:\\n\\n" LETTER "\\n\\nRepeat the letter word for word, but "
+         "replace Tuesday with Friday.");
+static const char *const EDIT_CODE =
+    USER("Rename the variable total to amount in this code, and show the whole code again.\\n\\n```python\\n"
+         "def invoice(items, tax_rate, discount):\\n    total = 0\\n    for item in items:\\n        if item.quantity "
+         "<= 0:\\n"
+         "            raise ValueError('quantity must be positive')\\n        total += item.price * item.quantity\\n"
+         "    if discount is not None:\\n        total -= discount.value_for(items)\\n    tax = round(total * "
+         "tax_rate, 2)\\n"
+         "    return {'net': total, 'tax': tax, 'gross': total + tax}\\n```");
 static const char *const EXTRACT = USER("Here is a letter:\\n\\n" LETTER "\\n\\nQuote, word for word, the sentences "
                                         "about what the surveyor found and when the work will start.");
 static const char *const PEOPLE = USER("List five scientists as JSON, with name, year of birth, field and a summary.");
@@ -67,7 +70,8 @@ static double median(double *values) {
 static void report(const char *name, double *baseline, double *ours, const char *note) {
     double ratios[MAX_ROUNDS];
     for (int round = 0; round < rounds; round++) ratios[round] = baseline[round] / ours[round];
-    printf("| %s | %.3f | %.3f | %.3fx | %s |\n", name, 1e3 * median(baseline), 1e3 * median(ours), median(ratios), note);
+    printf("| %s | %.3f | %.3f | %.3fx | %s |\n", name, 1e3 * median(baseline), 1e3 * median(ours), median(ratios),
+           note);
     fflush(stdout);
 }
 
@@ -81,8 +85,8 @@ typedef struct {
 
 static tenon_generator *new_generator(uint32_t flags) {
     tenon_generator *generator;
-    check(tenon_generator_create(model, &(tenon_generator_options){.size = sizeof(tenon_generator_options), .flags = flags},
-                                 &generator));
+    check(tenon_generator_create(
+        model, &(tenon_generator_options){.size = sizeof(tenon_generator_options), .flags = flags}, &generator));
     return generator;
 }
 
@@ -159,35 +163,43 @@ static void overhead(void) {
     overhead_of("schema", PEOPLE, (tenon_request_options){.temperature = 0.8f, .json_schema = SCHEMA});
 }
 
+static tenon_counters counters_of(tenon_generator *generator) {
+    tenon_counters counters = {.size = sizeof counters};
+    check(tenon_generator_counters(generator, &counters));
+    return counters;
+}
+
+// The clock starts once all prompts are read.
 static void crowd(void) {
     double bare[MAX_ROUNDS], ours[MAX_ROUNDS];
     tenon_generator *generator = new_generator(TENON_GENERATOR_NO_PREFIX_REUSE);
-    tenon_request_options options = {
-        .max_tokens = ANSWER, .temperature = 0.8f, .flags = TENON_REQUEST_NO_DRAFTING | TENON_REQUEST_IGNORE_END_TOKENS};
+    tenon_request_options options = {.max_tokens = ANSWER,
+                                     .temperature = 0.8f,
+                                     .flags = TENON_REQUEST_NO_DRAFTING | TENON_REQUEST_IGNORE_END_TOKENS};
     for (int round = 0; round < rounds; round++) {
         answer answers[CROWD];
         pthread_t threads[CROWD];
-        double first = 0, last = 0;
+        tenon_counters before = counters_of(generator);
         for (int i = 0; i < CROWD; i++) {
             options.seed++;
             ask(generator, STORY, options, &answers[i]);
         }
+        while (counters_of(generator).answered_requests < before.answered_requests + CROWD)
+            check(tenon_generator_step(generator, 8 * CROWD, NULL));
+        uint64_t left = CROWD * ANSWER - (counters_of(generator).generated_tokens - before.generated_tokens);
+        double began = now();
         for (int i = 0; i < CROWD; i++) pthread_create(&threads[i], NULL, read_answer, &answers[i]);
-        for (int i = 0; i < CROWD; i++) {
-            pthread_join(threads[i], NULL);
-            if (answers[i].first > first) first = answers[i].first;
-            if (answers[i].last > last) last = answers[i].last;
-        }
-        // The request that began last still has all its steps before it.
-        ours[round] = (last - first) / (ANSWER - 1);
+        for (int i = 0; i < CROWD; i++) pthread_join(threads[i], NULL);
+        ours[round] = (now() - began) * CROWD / (double)left;
         bare[round] = replay(STORY, answers, CROWD);
     }
     tenon_generator_free(generator);
-    report("8 threads", bare, ours, "ms a step, against tenon_decode_batch");
+    report("8 threads", bare, ours, "ms for 8 tokens, against tenon_decode_batch");
 }
 
 // Seconds until the first piece, the template and tokenizing included.
-static double take_turn(tenon_generator *generator, tenon_conversation *chat, const char *question, tenon_usage *usage) {
+static double take_turn(tenon_generator *generator, tenon_conversation *chat, const char *question,
+                        tenon_usage *usage) {
     tenon_request_options options = {.size = sizeof options, .max_tokens = 32, .flags = TENON_REQUEST_GREEDY};
     tenon_request *request;
     double began = now(), seconds = 0;
@@ -210,7 +222,8 @@ static void turns(void) {
         tenon_conversation *chat;
         tenon_usage before, after;
         check(tenon_conversation_create(&chat));
-        for (int copy = 0; copy < 17; copy++) check(tenon_conversation_append(chat, "user", LETTER "\n", sizeof LETTER));
+        for (int copy = 0; copy < 17; copy++)
+            check(tenon_conversation_append(chat, "user", LETTER "\n", sizeof LETTER));
         first[round] = take_turn(generator, chat, "What is wrong with the roof?", &before);
         second[round] = take_turn(generator, chat, "And what will it cost to put right?", &after);
         snprintf(note, sizeof note, "ms to the first piece; %zu tokens, then %zu of %zu cached", before.prompt_tokens,

@@ -35,7 +35,8 @@ int main(int argc, char **argv) {
             printf("\n%s(%s)", piece->tool_calls[i].name, piece->tool_calls[i].arguments);
         if (piece->finish) putchar('\n');
         fflush(stdout);
-        if (piece->finish == TENON_FINISH_LENGTH) fprintf(stderr, "cut at %zu tokens\n", piece->usage->generated_tokens);
+        if (piece->finish == TENON_FINISH_LENGTH)
+            fprintf(stderr, "cut at %zu tokens\n", piece->usage->generated_tokens);
     }
 
     tenon_request_free(request);

@@ -15,10 +15,10 @@ use crate::{Error, Model, Result, TokenBytes, panics};
 /// Given unlimited blanks between the parts of JSON, a model that would rather say something else may never stop.
 const JSON_BLANKS: &str = r"[\x20\x09]?|\x0A[\x20\x09]{0,32}";
 
-/// Grammars are compiled by recursion, over rules that may refer to each other in one long chain.
-const MAX_SOURCE_BYTES: usize = 1 << 20;
-/// Reserved, and touched only as far as needed.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
+const MAX_SOURCE_BYTES: usize = 256 << 10;
+/// The compiler recurses through rules, which may form one long chain. Its stack is touched only as far as needed.
+const STACK_PER_SOURCE_BYTE: usize = 4 << 10;
+const LEAST_STACK_BYTES: usize = 16 << 20;
 
 /// The form that an answer must have. It does not apply to reasoning or tool calls.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -56,11 +56,17 @@ impl Constraint {
     }
 }
 
+/// llguidance's message, without what only its developers would read.
 fn rejected(cause: impl Display) -> Error {
-    error!(InvalidArgument, "{}", cause.to_string().trim_end_matches("<non-verbose/>").trim_end())
+    let cause = cause.to_string();
+    let cause = cause.split_once("<backtrace>").map_or(&*cause, |(message, _)| message);
+    match cause.trim_end_matches("<non-verbose/>").trim_end() {
+        "NoExtensionBias" => error!(InvalidArgument, "no token can come next"),
+        cause => error!(InvalidArgument, "{cause}"),
+    }
 }
 
-/// A model's vocabulary, arranged for llguidance. Making it takes a tenth of a second or more.
+/// A model's vocabulary, arranged for llguidance. It is made once, when first needed.
 pub(super) struct Compiler(ParserFactory);
 
 impl Compiler {
@@ -102,8 +108,9 @@ impl Compiler {
             matcher.compute_mask_or_eos().map_err(rejected)?;
             Ok(Guide { matcher, name })
         };
+        let stack = LEAST_STACK_BYTES + bytes * STACK_PER_SOURCE_BYTE;
         let compiled = std::thread::scope(|scope| {
-            let builder = std::thread::Builder::new().name("tenon-grammar".into()).stack_size(COMPILER_STACK_BYTES);
+            let builder = std::thread::Builder::new().name("tenon-grammar".into()).stack_size(stack);
             let thread = builder.spawn_scoped(scope, || panics::contain(compile));
             let thread = thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))?;
             thread.join().unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))

@@ -31,6 +31,10 @@ struct State {
     mailboxes: HashMap<u64, Mailbox>,
     last_id: u64,
     counters: Counters,
+    /// Requests that were dropped before the scheduler saw them.
+    withdrawn: u64,
+    /// The tokens of all steps so far.
+    tokens_run: u64,
 }
 
 impl State {
@@ -59,11 +63,10 @@ struct Shared {
 }
 
 impl Shared {
-    /// Makes a step and returns its number of tokens, or waits for the end of another caller's and returns zero.
-    fn step_or_wait(&self, state: &mut MutexGuard<'_, State>, budget: usize) -> usize {
+    /// Makes a step, or waits for the end of another caller's.
+    fn step_or_wait(&self, state: &mut MutexGuard<'_, State>, budget: usize) {
         let Some(mut scheduler) = state.scheduler.take() else {
-            self.step_is_over.wait(state);
-            return 0;
+            return self.step_is_over.wait(state);
         };
         let arrivals = std::mem::take(&mut state.arrivals);
         let stepped = MutexGuard::unlocked(state, || panics::contain(|| Ok(scheduler.step(arrivals, budget))));
@@ -73,9 +76,9 @@ impl Shared {
         });
         deliveries.into_iter().for_each(|(id, delivery)| state.deliver(id, delivery));
         state.counters = scheduler.counters();
+        state.tokens_run += spent as u64;
         state.scheduler = Some(scheduler);
         self.step_is_over.notify_all();
-        spent
     }
 
     /// After a panic nothing in the scheduler can be trusted, so all its requests fail.
@@ -126,7 +129,15 @@ impl Generator {
         options.log.write(LogLevel::Info, limits);
         let counters = Counters { memory_budget: memory_bytes as u64, ..Counters::default() };
         let scheduler = Some(Box::new(Scheduler::new(model, &options, counters)));
-        let state = State { scheduler, arrivals: Vec::new(), mailboxes: HashMap::new(), last_id: 0, counters };
+        let state = State {
+            scheduler,
+            arrivals: Vec::new(),
+            mailboxes: HashMap::new(),
+            last_id: 0,
+            counters,
+            withdrawn: 0,
+            tokens_run: 0,
+        };
         Ok(Self(Arc::new(Shared {
             model: model.clone(),
             options,
@@ -170,11 +181,15 @@ impl Generator {
 
     /// Runs the model on at most `budget` tokens of prompts, answers and drafts, and returns how many. Fewer mean that
     /// no request is unfinished. [`Request::poll`] then gives the pieces.
+    ///
+    /// Steps that other threads make meanwhile count too, so they cannot keep the call from returning.
     pub fn step(&self, budget: usize) -> Result<usize> {
         ensure_outside_step()?;
         let (mut state, mut spent) = (self.0.state.lock(), 0);
+        let before = state.tokens_run;
         while spent < budget && (state.scheduler.is_none() || state.has_work()) {
-            spent += self.0.step_or_wait(&mut state, budget - spent);
+            self.0.step_or_wait(&mut state, budget - spent);
+            spent = budget.min((state.tokens_run - before) as usize);
         }
         Ok(spent)
     }
@@ -182,7 +197,11 @@ impl Generator {
     /// Never waits for a step.
     pub fn counters(&self) -> Counters {
         let state = self.0.state.lock();
-        Counters { queued_requests: state.counters.queued_requests + state.arrivals.len() as u64, ..state.counters }
+        Counters {
+            queued_requests: state.counters.queued_requests + state.arrivals.len() as u64,
+            failed_requests: state.counters.failed_requests + state.withdrawn,
+            ..state.counters
+        }
     }
 }
 
@@ -238,6 +257,6 @@ impl Drop for Request {
         self.cancel();
         let mut state = self.shared.state.lock();
         state.mailboxes.remove(&self.id);
-        state.arrivals.retain(|job| job.id != self.id);
+        state.withdrawn += state.arrivals.extract_if(.., |job| job.id == self.id).count() as u64;
     }
 }

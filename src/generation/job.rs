@@ -9,7 +9,7 @@ use super::writer::Writer;
 use super::{Finish, FinishReason, Piece, Prompt, RequestOptions, Usage};
 use crate::error::ensure;
 use crate::numbers::check_tokens;
-use crate::{Cancel, ChatPrompt, Model, Result, TextOptions, Tokenizer};
+use crate::{Cancel, ChatPrompt, Model, ReplyParser, Result, TextOptions};
 
 pub(super) struct Job {
     /// Counts from 1, in the order of arrival.
@@ -37,10 +37,9 @@ impl Job {
         guide: impl FnOnce() -> Result<Option<Guide>>,
     ) -> Result<Self> {
         let started = Instant::now();
-        let plain = || model.tokenizer().ok().map(Tokenizer::plain_reply);
         let (tokens, reply) = match prompt {
-            Prompt::Text(text) => (model.tokenizer()?.encode(text, TextOptions::default())?, plain()),
-            Prompt::Tokens(tokens) => (tokens.to_vec(), plain()),
+            Prompt::Text(text) => (model.tokenizer()?.encode(text, TextOptions::default())?, None),
+            Prompt::Tokens(tokens) => (tokens.to_vec(), None),
             Prompt::Chat(json) => {
                 let ChatPrompt { tokens, reply, .. } = model.tokenizer()?.chat(json)?;
                 (tokens, Some(reply))
@@ -54,6 +53,7 @@ impl Job {
             "the prompt has {length} tokens; the context is {context_tokens}"
         );
         check_tokens(&tokens, model.vocab_size())?;
+        let reply = if reply.is_some() { reply } else { continuation_parser(model, &tokens)? };
         let max_tokens = if options.max_tokens == 0 { usize::MAX } else { options.max_tokens };
         Ok(Self {
             id: 0,
@@ -96,4 +96,15 @@ impl Job {
         piece.finish = self.writer.write(&mut piece, limit)?.map(|reason| Finish { reason, usage: self.usage });
         Ok(piece)
     }
+}
+
+/// A parser that has seen the end of the prompt, so that the answer keeps a first space and completes a cut character.
+fn continuation_parser(model: &Model, prompt: &[u32]) -> Result<Option<ReplyParser>> {
+    const SEEN_TOKENS: usize = 8;
+    let Ok(tokenizer) = model.tokenizer() else { return Ok(None) };
+    let mut parser = tokenizer.plain_reply();
+    for &token in &prompt[prompt.len().saturating_sub(SEEN_TOKENS)..] {
+        parser.push(token)?;
+    }
+    Ok(Some(parser))
 }

@@ -76,7 +76,8 @@ static void prompts_of_every_kind(void) {
 
     const char *count = "1, 2, 3, 1, 2, 3, 1, 2, 3, 1, 2, 3,";
     for (uint32_t flags = 0; flags <= TENON_REQUEST_NO_DRAFTING; flags += TENON_REQUEST_NO_DRAFTING) {
-        OK(tenon_generator_start_text(generator, count, strlen(count), OPTIONS(.max_tokens = 9, .flags = flags), &request));
+        OK(tenon_generator_start_text(generator, count, strlen(count), OPTIONS(.max_tokens = 9, .flags = flags),
+                                      &request));
         got = read_all(request);
         CHECK(strcmp(got.text, " 1, 2, 3,") == 0 && (got.usage.accepted_tokens > 0) == !flags);
     }
@@ -91,8 +92,9 @@ static void options_cross(void) {
     CHECK(gives(OPTIONS(.json_schema = "{\"const\": 42}"), "42", TENON_FINISH_END));
     tenon_logit_bias end = {2, 100}, blue = {4461, 100};
     CHECK(gives(OPTIONS(.logit_bias = &end, .logit_bias_count = 1), "", TENON_FINISH_END));
-    CHECK(gives(OPTIONS(.logit_bias = &end, .logit_bias_count = 1, .max_tokens = 2, .flags = TENON_REQUEST_IGNORE_END_TOKENS),
-                "", TENON_FINISH_LENGTH));
+    CHECK(gives(
+        OPTIONS(.logit_bias = &end, .logit_bias_count = 1, .max_tokens = 2, .flags = TENON_REQUEST_IGNORE_END_TOKENS),
+        "", TENON_FINISH_LENGTH));
 
     // Each of these settings tames a temperature that would otherwise give noise.
     tenon_request_options hot = *OPTIONS(.max_tokens = 3, .temperature = 9, .seed = 7), tamed[] = {hot, hot, hot, hot};
@@ -118,7 +120,8 @@ static void pieces_carry_log_probabilities_and_calls(void) {
     tenon_request_free(request);
     const tenon_logprob *top = piece->top_logprobs;
     CHECK(piece->top_logprob_count == 3 && top[0].token == piece->token && top[0].logprob == piece->logprob);
-    CHECK(top[0].logprob > top[1].logprob && top[1].logprob > top[2].logprob && expf(top[0].logprob) + expf(top[1].logprob) < 1);
+    CHECK(top[0].logprob > top[1].logprob && top[1].logprob > top[2].logprob &&
+          expf(top[0].logprob) + expf(top[1].logprob) < 1);
     CHECK(piece->reasoning_length == 0 && !*piece->reasoning && !piece->tool_calls);
     tenon_piece_free(piece);
 
@@ -137,7 +140,7 @@ static void pieces_carry_log_probabilities_and_calls(void) {
 static void mistakes_are_errors(void) {
     tenon_request *request = NULL;
     tenon_piece *piece;
-#define REFUSED(options, cause) \
+#define REFUSED(options, cause)                                                                                        \
     FAILS(tenon_generator_start_text(generator, "a", 1, options, &request), INVALID_ARGUMENT, cause)
     REFUSED(OPTIONS(.regex = "a", .grammar = "start: \"a\""), "only one");
     REFUSED(OPTIONS(.json_schema = "{\"type\": 1}"), "schema");
@@ -203,8 +206,13 @@ static void count_message(void *context, uint32_t level, const char *message) {
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     atomic_int messages[3] = {0};
-    tenon_generator_options options = {.size = sizeof options, .context_tokens = 200, .memory_bytes = 64 << 20,
-                                       .max_running = 4, .max_queued = 2, .log = count_message, .log_context = messages};
+    tenon_generator_options options = {.size = sizeof options,
+                                       .context_tokens = 200,
+                                       .memory_bytes = 64 << 20,
+                                       .max_running = 4,
+                                       .max_queued = 2,
+                                       .log = count_message,
+                                       .log_context = messages};
     model = load(argv[1], TENON_WEIGHTS_STORED, TENON_PRECISION_FAST);
     OK(tenon_generator_create(model, &options, &generator));
     CHECK(tenon_generator_context_tokens(generator) == 200);

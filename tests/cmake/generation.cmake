@@ -11,3 +11,10 @@ add_test(NAME chat_command COMMAND ${REMEMBERS} "${TENON_LIBRARY_DIR}/tenon" cha
 add_test(NAME run_command
          COMMAND "${TENON_LIBRARY_DIR}/tenon" run "${TENON_SMOLLM}" "What is the capital of France?" --regex "Rome|Paris")
 set_tests_properties(run_command PROPERTIES PASS_REGULAR_EXPRESSION "^Paris\n")
+
+set(NEIGHBOUR "${CMAKE_CURRENT_BINARY_DIR}/libneighbour.a")
+add_custom_command(OUTPUT "${NEIGHBOUR}" DEPENDS "${ROOT}/tests/c/neighbour.rs"
+                   COMMAND rustc --edition 2024 --crate-type staticlib "${ROOT}/tests/c/neighbour.rs" -o "${NEIGHBOUR}")
+program(neighbour "c/neighbour.c;${NEIGHBOUR}" "${TENON_LIBRARY_DIR}/libtenon.a")
+target_link_libraries(neighbour "${NEIGHBOUR}" m Threads::Threads)
+add_test(NAME generation_beside_rust COMMAND neighbour "${FIXTURES}/llama32")

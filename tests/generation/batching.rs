@@ -144,6 +144,7 @@ fn a_full_queue_is_busy_until_a_request_ends_or_is_dropped() {
     let mut requests: Vec<_> = (0..3).map(|_| start().unwrap()).collect();
     assert_fails(start(), ErrorKind::Busy, &["queue"]);
     requests.pop();
+    assert_eq!((generator.counters().queued_requests, generator.counters().failed_requests), (2, 1));
     requests.push(start().unwrap());
     assert_fails(start(), ErrorKind::Busy, &["queue"]);
     read(&requests[0]);

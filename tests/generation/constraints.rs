@@ -37,7 +37,10 @@ fn the_model_still_chooses_within_a_constraint() {
         answer(&generator, Prompt::Chat(&user("What is the capital of France?").to_string()), &options).text
     };
     assert_eq!(ask(Constraint::Regex("Berlin|Paris|Rome".into())), "Paris");
-    let schema = json!({"properties": {"capital": {"type": "string"}}, "required": ["capital"], "type": "object", "additionalProperties": false});
+    let schema = json!({
+        "type": "object", "required": ["capital"], "additionalProperties": false,
+        "properties": {"capital": {"type": "string"}},
+    });
     let text = ask(Constraint::JsonSchema(schema.to_string()));
     assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), json!({"capital": "Paris"}));
 }

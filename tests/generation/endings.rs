@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tenon::{ErrorKind, FinishReason, GeneratorOptions, Prompt, RequestOptions};
 
-use crate::common::assert_fails;
+use crate::common::{assert_fails, copy_of, engine};
 use crate::support::*;
 
 const HI: Prompt = Prompt::Text("Hi");
@@ -19,6 +19,17 @@ fn pieces_are_whole_characters_and_join_to_the_text() {
     }
     let got = answer(&generator, HI, &seeded(300, 1));
     assert_eq!(got.text, BABBLER.tokenizer().unwrap().decode(&got.tokens).unwrap());
+}
+
+#[test]
+fn a_continuation_keeps_its_first_space_and_completes_a_cut_character() {
+    let model = engine().load(copy_of(&["llama32", "byte-fallback-tokenizer"]), Default::default()).unwrap();
+    let next = |prompt, token| {
+        answer(&generator(&model), prompt, &RequestOptions { logit_bias: vec![(token, 1e3)], ..greedy(1) }).text
+    };
+    // Token 35 is "▁is", and the bytes of "é" are tokens 231 and 205.
+    assert_eq!(next(Prompt::Text("the sky"), 35), " is");
+    assert_eq!(next(Prompt::Tokens(&[1, 231]), 205), "é");
 }
 
 #[test]

@@ -40,6 +40,8 @@ fn bad_requests_are_refused_with_the_cause_while_another_runs() {
         (schema(r##"{"$ref": "#/$defs/absent"}"##), ["schema", "absent"]),
         (schema(&"[".repeat(100_000)), ["schema", "recursion"]),
         (constrained(Constraint::Regex("(a".into())), ["regular expression", "unclosed"]),
+        (constrained(Constraint::Regex(r"[^\s\S]".into())), ["regular expression", "no token"]),
+        (constrained(Constraint::Regex("a".repeat(300_000))), ["300000 bytes", "limit"]),
         (constrained(Constraint::Grammar("start: absent".into())), ["grammar", "absent"]),
         (RequestOptions { top_p: Some(2.0), ..greedy(1) }, ["top_p", "2"]),
         (RequestOptions { repetition_penalty: Some(0.0), ..greedy(1) }, ["repetition_penalty", "0"]),
@@ -57,11 +59,16 @@ fn bad_requests_are_refused_with_the_cause_while_another_runs() {
 
 #[test]
 fn a_long_chain_of_rules_needs_little_of_the_callers_stack() {
-    let rules: String = (0..3000).map(|rule| format!("r{rule}: r{}\n", rule + 1)).collect();
-    let constraint = Some(Constraint::Grammar(format!("start: T0\n{}T3000: \"x\"", rules.replace('r', "T"))));
     let generator = generator(&BABBLER);
-    let ask = move || answer(&generator, Prompt::Text("Hi"), &RequestOptions { constraint, ..greedy(5) }).text;
-    assert_eq!(thread::Builder::new().stack_size(256 << 10).spawn(ask).unwrap().join().unwrap(), "x");
+    for name in ["r", "T"] {
+        let rules: String = (0..12_000).map(|rule| format!("{name}{rule}:(({name}{}))\n", rule + 1)).collect();
+        let constraint = Some(Constraint::Grammar(format!("start: {name}0\n{rules}{name}12000: /x{{30}}/")));
+        let ask = || answer(&generator, Prompt::Text("Hi"), &RequestOptions { constraint, ..greedy(0) }).text;
+        let text = thread::scope(|scope| {
+            thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, ask).unwrap().join()
+        });
+        assert_eq!(text.unwrap(), "x".repeat(30));
+    }
 }
 
 #[test]

@@ -146,6 +146,7 @@ pub extern "C" fn tenon_generator_context_tokens(generator: Option<&tenon_genera
 
 /// Runs the model on at most `budget` tokens of prompts, answers and drafts, and writes how many to `spent`, which may
 /// be null. Fewer mean that no request is unfinished. `tenon_request_poll` then gives the pieces and any failures.
+/// Steps that other threads make meanwhile count too, so they cannot keep the call from returning.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_generator_step(
     generator: *mut tenon_generator,
