@@ -12,14 +12,7 @@ const LANES: usize = 16;
 #[inline(always)]
 pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx512f") {
-        #[target_feature(enable = "avx512f")]
-        fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: the processor has AVX-512.
-        return unsafe { with_avx512(work) };
-    } else if is_x86_feature_detected!("avx2") {
+    if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
@@ -62,7 +55,7 @@ pub(crate) fn sum_from(values: &[f32], floor: f32) -> f32 {
     reduce(values, 0.0, |value| if value >= floor { value } else { 0.0 }, |a, b| a + b)
 }
 
-/// `e` to a power of at most zero, to a few parts in a million. Zero where that would be below 2⁻¹²⁶.
+/// `e` to a power of at most zero, to one part in 100,000. Zero where that would be well below 2⁻¹²⁶.
 #[inline(always)]
 pub(crate) fn exp_of_negative(power: f32) -> f32 {
     // Adding this leaves the nearest whole number, as a biased exponent, in the lowest bits.
@@ -70,8 +63,10 @@ pub(crate) fn exp_of_negative(power: f32) -> f32 {
     let twos = power * std::f32::consts::LOG2_E;
     let twos = if twos > -127.0 { twos } else { -127.0 };
     let rounded = twos + ROUNDER;
-    let rest = (twos - (rounded - ROUNDER)) * std::f32::consts::LN_2;
-    let series = 1.0 + rest * (1.0 + rest * (0.5 + rest * (1.0 / 6.0 + rest * (1.0 / 24.0 + rest * (1.0 / 120.0)))));
+    let rest = twos - (rounded - ROUNDER);
+    // Fitted to 2^rest, and grouped so that few operations wait for each other.
+    let square = rest * rest;
+    let series = (1.0 + rest * 0.693_124_2) + square * ((0.240_240_99 + rest * 0.055_906_43) + square * 0.009_582_854);
     series * f32::from_bits(rounded.to_bits() << 23)
 }
 
@@ -116,4 +111,18 @@ pub(crate) fn most_likely(logits: &[f32]) -> usize {
             start + logits[start..].iter().position(|&logit| logit == highest).unwrap_or(0)
         },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_as_close_as_it_says() {
+        for power in (0..80_000).map(|step| step as f32 / -1000.0) {
+            let error = f64::from(exp_of_negative(power)) / f64::from(power).exp() - 1.0;
+            assert!(error.abs() < 1e-5, "{power}: {error}");
+        }
+        assert_eq!([0.0, -90.0, f32::NEG_INFINITY, f32::NAN].map(exp_of_negative), [1.0, 0.0, 0.0, 0.0]);
+    }
 }
