@@ -756,6 +756,7 @@ size_t tenon_generator_context_tokens(const struct tenon_generator *generator);
 
 // Runs the model on at most `budget` tokens of prompts, answers and drafts, and writes how many to `spent`, which may
 // be null. Fewer mean that no request is unfinished. `tenon_request_poll` then gives the pieces and any failures.
+// Steps that other threads make meanwhile count too, so they cannot keep the call from returning.
 struct tenon_error *tenon_generator_step(struct tenon_generator *generator, size_t budget, size_t *spent);
 
 // Fills in `out`, whose `size` the caller has set and whose other fields it has zeroed. It never waits for a step.
