@@ -1,116 +1,132 @@
-//! Keeps control tokens that a user spells out from becoming real ones on their way through a template.
+//! Tells a template's control tokens from those that a user's text spells, or is made to spell.
 //!
-//! Before rendering, each such spelling gets a mark after its first character. So does the start of one at the end of
-//! a string, which the next string could complete. What is still spelled whole after rendering is the template's own.
+//! Before rendering, each spelling in the template's own strings gets a mark that the chat cannot hold. A spelling that
+//! comes out without one is text, however the template cut, joined or replaced its way to it.
 
 use aho_corasick::{AhoCorasick, BuildError, MatchKind};
 use serde_json::{Map, Value};
 
-/// A Unicode noncharacter. Where the user's text has one itself, it is doubled.
-pub(super) const MARK: char = '\u{fdd0}';
+use super::Pieces;
 
-/// Roles that some template rightly turns into a control token.
-const ROLES: [&str; 8] = ["system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"];
+/// Stands before the last character of a whole spelling. It and the next two are Unicode noncharacters.
+const WHOLE: char = '\u{fdd0}';
+/// Follows an opening such as `<|`, which the template may complete with a role.
+const OPENING: char = '\u{fdd1}';
+/// With an index, stands for one of these three in the chat.
+const ESCAPE: char = '\u{fdd2}';
+pub(super) const MARKS: [char; 3] = [WHOLE, OPENING, ESCAPE];
+
+const ROLES: [&str; 9] =
+    ["system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"];
+/// Far above the one or two that a real vocabulary has.
+const MAX_OPENINGS: usize = 64;
 
 pub(super) struct ControlTokens {
-    /// Sorted.
-    spellings: Vec<String>,
     finder: AhoCorasick,
-    starts_with_byte: [bool; 256],
+    openings: Vec<String>,
 }
 
 impl ControlTokens {
     pub fn new(mut spellings: Vec<String>) -> Result<Self, BuildError> {
         spellings.retain(|spelling| !spelling.is_empty());
-        spellings.sort_unstable();
-        let mut starts_with_byte = [false; 256];
-        spellings.iter().for_each(|spelling| starts_with_byte[usize::from(spelling.as_bytes()[0])] = true);
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings)?;
-        Ok(Self { spellings, finder, starts_with_byte })
+        let mut openings: Vec<_> = spellings.iter().filter_map(|token| role_opening(token)).map(String::from).collect();
+        openings.sort_unstable();
+        openings.dedup();
+        openings.truncate(MAX_OPENINGS);
+        Ok(Self { finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings)?, openings })
     }
 
-    /// Marks a chat's variables, and any unusual role that `'<|' + role + '|>'` could make a control token of.
-    pub fn mark_chat(&self, variables: Map<String, Value>) -> Map<String, Value> {
-        let mut variables: Map<_, _> = variables.into_iter().map(|(key, value)| (key, self.mark_all(value))).collect();
-        for message in variables.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten() {
-            if let Some(Value::String(role)) = message.get_mut("role") {
-                let name = role.trim().to_lowercase();
-                if !ROLES.contains(&&*name) && self.spellings.iter().any(|token| token.to_lowercase().contains(&name)) {
-                    role.push(MARK);
-                }
+    /// Marks a string of the model's folder.
+    pub fn trust(&self, text: &str) -> String {
+        let whole = self.finder.find_iter(text).map(|found| (last_character(&text[..found.end()]), WHOLE));
+        // A role can follow at the string's end, or fill a placeholder.
+        let ends = text.match_indices(['{', '%']).map(|(at, _)| at).chain([text.len()]);
+        let opened = ends.filter(|&end| self.openings.iter().any(|opening| text[..end].ends_with(opening)));
+        let mut marks: Vec<_> = whole.chain(opened.map(|end| (end, OPENING))).collect();
+        marks.sort_unstable();
+        let (mut marked, mut start) = (String::new(), 0);
+        for (at, mark) in marks {
+            marked += &escape(&text[start..at]);
+            marked.push(mark);
+            start = at;
+        }
+        marked + &escape(&text[start..])
+    }
+
+    /// Cuts rendered text into pieces without marks. Text in which every spelling is real stays one piece, and so is
+    /// encoded just as transformers would.
+    pub fn pieces(&self, rendered: &str) -> Pieces {
+        let (text, marks) = unmark(rendered);
+        let has_mark = |at, mark| marks.binary_search(&(at, mark)).is_ok();
+        let (mut pieces, mut cut, mut after_real, mut has_false) = (Vec::new(), 0, 0, false);
+        let found = self.finder.find_iter(&text).map(|found| found.range());
+        for token in found.chain(std::iter::once(text.len()..text.len())) {
+            let is_real = token.is_empty()
+                || has_mark(last_character(&text[..token.end]), WHOLE)
+                || role_opening(&text[token.clone()]).is_some_and(|start| has_mark(token.start + start.len(), OPENING));
+            if !is_real {
+                has_false = true;
+                continue;
             }
-        }
-        variables
-    }
-
-    /// Marks every string and key.
-    fn mark_all(&self, value: Value) -> Value {
-        match value {
-            Value::String(text) => self.mark(&text).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.mark_all(item)).collect(),
-            Value::Object(map) => map.into_iter().map(|(key, item)| (self.mark(&key), self.mark_all(item))).collect(),
-            scalar => scalar,
-        }
-    }
-
-    fn mark(&self, text: &str) -> String {
-        let mut marked = String::with_capacity(text.len());
-        for (at, character) in text.char_indices() {
-            marked.push(character);
-            let could_start = self.starts_with_byte[usize::from(text.as_bytes()[at])];
-            if character == MARK || could_start && self.starts_at(&text[at..]) {
-                marked.push(MARK);
+            if std::mem::take(&mut has_false) {
+                pieces.extend([(text[cut..after_real].into(), true), (text[after_real..token.start].into(), false)]);
+                cut = token.start;
             }
+            after_real = token.end;
         }
-        marked
-    }
-
-    /// Whether `text` starts with a spelling, or with part of one that ends where the text or a word does: a
-    /// template may join strings, and remove white space.
-    fn starts_at(&self, text: &str) -> bool {
-        let mut candidates = self.spellings.as_slice();
-        for (index, byte) in text.bytes().enumerate() {
-            let first = candidates.partition_point(|spelling| spelling.as_bytes()[index] < byte);
-            let end = candidates.partition_point(|spelling| spelling.as_bytes()[index] <= byte);
-            candidates = &candidates[first..end];
-            let is_cut =
-                || text.get(index + 1..).is_some_and(|rest| rest.chars().next().is_none_or(char::is_whitespace));
-            match candidates.first() {
-                None => return false,
-                Some(shortest) if shortest.len() == index + 1 || is_cut() => return true,
-                Some(_) => {}
-            }
-        }
-        false
-    }
-
-    /// Cuts rendered text into unmarked pieces, each with whether its control tokens are real. Text without a user's
-    /// spelling stays one piece, and so is encoded just as transformers would.
-    pub fn pieces(&self, rendered: &str) -> Vec<(String, bool)> {
-        let (mut pieces, mut trusted, mut start) = (Vec::new(), String::new(), 0);
-        let end = rendered.len()..rendered.len();
-        for token in self.finder.find_iter(rendered).map(|found| found.range()).chain([end]) {
-            let between = unmark(&rendered[start..token.start]);
-            if self.finder.is_match(&between) {
-                pieces.extend([(std::mem::take(&mut trusted), true), (between, false)]);
-            } else {
-                trusted += &between;
-            }
-            start = token.end;
-            trusted += &rendered[token];
-        }
-        pieces.push((trusted, true));
+        pieces.push((text[cut..].into(), true));
         pieces
     }
 }
 
-pub(super) fn unmark(text: &str) -> String {
-    let mut characters = text.chars().peekable();
-    let mut plain = String::with_capacity(text.len());
-    while let Some(character) = characters.next() {
-        if character != MARK || characters.next_if_eq(&MARK).is_some() {
-            plain.push(character);
+/// What comes before the role in a spelling such as `<|user|>`.
+fn role_opening(spelling: &str) -> Option<&str> {
+    let words = spelling.trim_end_matches(|character: char| !character.is_alphanumeric());
+    ROLES.iter().find_map(|role| {
+        let (opening, name) = words.split_at_checked(words.len().checked_sub(role.len())?)?;
+        (name.eq_ignore_ascii_case(role) && !opening.is_empty()).then_some(opening)
+    })
+}
+
+fn last_character(text: &str) -> usize {
+    text.char_indices().next_back().map_or(0, |(at, _)| at)
+}
+
+/// Escapes the marks in every string and key of a chat.
+pub(super) fn distrust(variables: &Map<String, Value>) -> Map<String, Value> {
+    fn escape_all(value: &Value) -> Value {
+        match value {
+            Value::String(text) => escape(text).into(),
+            Value::Array(items) => items.iter().map(escape_all).collect(),
+            Value::Object(map) => distrust(map).into(),
+            scalar => scalar.clone(),
         }
     }
-    plain
+    variables.iter().map(|(key, value)| (escape(key), escape_all(value))).collect()
+}
+
+fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        match MARKS.iter().position(|&mark| mark == character) {
+            Some(index) => escaped.extend([ESCAPE, char::from(b'0' + index as u8)]),
+            None => escaped.push(character),
+        }
+    }
+    escaped
+}
+
+/// The plain text, and where in it the marks stood, sorted.
+pub(super) fn unmark(marked: &str) -> (String, Vec<(usize, char)>) {
+    let (mut text, mut marks) = (String::with_capacity(marked.len()), Vec::new());
+    let mut characters = marked.chars().peekable();
+    while let Some(character) = characters.next() {
+        match character {
+            WHOLE | OPENING => marks.push((text.len(), character)),
+            ESCAPE => text.extend(characters.next_if(|c| ('0'..='2').contains(c)).map(|c| MARKS[c as usize - 48])),
+            _ => text.push(character),
+        }
+    }
+    marks.sort_unstable();
+    (text, marks)
 }

@@ -1,6 +1,7 @@
 //! Text to tokens and back: the model's tokenizer and its chat template.
 
 mod chat;
+mod continuation;
 mod control;
 mod detokenizer;
 mod encoding;
@@ -12,16 +13,19 @@ mod token_table;
 mod vocabulary;
 mod xtml;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use chat::Chat;
+use continuation::Continuation;
 use control::ControlTokens;
 pub use detokenizer::Detokenizer;
 use encoding::Encoding;
 use reply::{Phase, Syntax, Tools};
 pub use reply::{ReplyParser, ReplyPart};
 use serde_json::{Map, Value};
-use template::ChatTemplate;
+use template::ChatTemplates;
 pub use token_table::TokenBytes;
 use token_table::{TokenKind, TokenTable};
 
@@ -60,8 +64,8 @@ struct Parts {
     vocab_size: usize,
     control: ControlTokens,
     /// `bos_token` and its like, which templates use.
-    named_tokens: Map<String, Value>,
-    template: ChatTemplate,
+    named_tokens: HashMap<String, String>,
+    templates: ChatTemplates,
     /// Whether chats are in Kimi K3's markup instead.
     uses_xtml: bool,
 }
@@ -81,7 +85,7 @@ impl Tokenizer {
         if !Encoding::is_in(folder) {
             return Ok(None);
         }
-        let config = files::read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let config = read_config(&folder.join("tokenizer_config.json"))?;
         let (model, table) = Encoding::read(folder, &config)?;
         let vocab_size = vocab_size.max(table.len());
         let control = ControlTokens::new(table.controls().map(|(_, spelling)| spelling).collect())
@@ -90,16 +94,16 @@ impl Tokenizer {
         let older = files::read_optional_json(&folder.join("special_tokens_map.json"))?;
         let named = [&older, &config].into_iter().flat_map(vocabulary::named_tokens);
         let named_tokens = named.map(|(key, text)| (key.clone(), text.into())).collect();
-        let template = ChatTemplate::from_folder(folder, &config)?;
+        let templates = ChatTemplates::from_folder(folder, &config)?;
         let has_tags = xtml::CONTROL_TOKENS.iter().all(|tag| table.controls().any(|(_, spelling)| spelling == *tag));
-        let uses_xtml = template.is_absent() && has_tags && matches!(model, Encoding::Tiktoken(_));
-        Ok(Some(Self(Arc::new(Parts { model, table, vocab_size, control, named_tokens, template, uses_xtml }))))
+        let uses_xtml = templates.is_empty() && has_tags && matches!(model, Encoding::Tiktoken(_));
+        Ok(Some(Self(Arc::new(Parts { model, table, vocab_size, control, named_tokens, templates, uses_xtml }))))
     }
 
     /// The tokens of a raw text. A whole text starts with exactly one start token, if the model wants one.
     pub fn encode(&self, text: &str, options: TextOptions) -> Result<Vec<u32>> {
         check_length(text)?;
-        let start = self.0.named_tokens.get("bos_token").and_then(Value::as_str);
+        let start = self.0.named_tokens.get("bos_token");
         let has_start = options.control_tokens && start.is_some_and(|start| text.starts_with(start));
         if options.continuation {
             return self.0.model.encode_continuation(text, options.control_tokens);
@@ -159,7 +163,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn end_token(&self) -> Option<u32> {
-        let end = self.0.named_tokens.get("eos_token")?.as_str()?;
+        let end = self.0.named_tokens.get("eos_token")?;
         let control = self.0.table.controls().find(|(_, spelling)| spelling == end);
         control.map(|(id, _)| id).or_else(|| self.0.model.plain_id(end))
     }
@@ -176,21 +180,40 @@ impl Tokenizer {
     }
 
     fn render_pieces(&self, json: &str) -> Result<(Pieces, ReplyParser)> {
-        let chat = chat::parse(json)?;
-        let tools = Tools::of(&chat);
-        let (pieces, syntax) = if self.0.uses_xtml {
+        let mut chat = chat::parse(json)?;
+        let (continuation, tools) = (Continuation::prepare(&mut chat)?, Tools::of(&chat));
+        let (mut pieces, syntax) = if self.0.uses_xtml {
             (xtml::render(&chat)?, Syntax::kimi_k3(&tools))
         } else {
-            let mut variables = self.0.named_tokens.clone();
-            variables.extend(["tools", "documents"].map(|key| (key.into(), Value::Null)));
-            variables.insert("add_generation_prompt".into(), true.into());
-            variables.extend(self.0.control.mark_chat(chat.variables));
-            let (text, syntax) = self.0.template.render(&variables, &tools)?;
-            (self.0.control.pieces(&text), syntax)
+            let template = self.0.templates.choose(chat.variables.get("tools").is_some_and(Value::is_array))?;
+            let render = |chat: &Chat| template.render(&self.variables(chat), json.len(), &self.0.control);
+            let text = match render(&chat) {
+                Err(error) if chat.swap_forms_of_arguments() => render(&chat).or(Err(error)),
+                outcome => outcome,
+            }?;
+            (self.0.control.pieces(&text), Syntax::of_template(template.source(), &tools))
         };
-        let phase = syntax.phase_after(&joined(&pieces));
-        Ok((pieces, ReplyParser::new(self.detokenizer(), syntax, tools, phase)))
+        let continued_from = continuation.map(|continuation| continuation.cut(&mut pieces)).transpose()?;
+        let prompt = joined(&pieces);
+        let (before, begun) = prompt.split_at(continued_from.unwrap_or(prompt.len()));
+        let (phase, detokenizer) = (syntax.phase_after(before), Detokenizer::new(self.clone(), begun.is_empty()));
+        Ok((pieces, ReplyParser::new(detokenizer, syntax, tools, phase).after(begun)))
     }
+
+    /// What a template sees: the folder's named tokens, the defaults, and over them the chat.
+    fn variables(&self, chat: &Chat) -> Map<String, Value> {
+        let named = self.0.named_tokens.iter().map(|(key, text)| (key.clone(), self.0.control.trust(text).into()));
+        let defaults = [("tools", Value::Null), ("documents", Value::Null), ("add_generation_prompt", true.into())];
+        named
+            .chain(defaults.map(|(key, value)| (key.into(), value)))
+            .chain(control::distrust(&chat.variables))
+            .collect()
+    }
+}
+
+/// transformers saves a `model_max_length` of 10³⁰ as an integer, which only `serde_json` reads.
+fn read_config(path: &Path) -> Result<Value> {
+    files::read_optional_json(path).or_else(|error| serde_json::from_str(&files::read_text(path)?).map_err(|_| error))
 }
 
 fn joined(pieces: &Pieces) -> String {

@@ -1,47 +1,20 @@
-//! The `tojson` filter of transformers' templates, which is Python's `json.dumps`, byte for byte.
+//! Python's `json.dumps`, byte for byte.
 
 use std::io::{self, Write};
 
-use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind, Value};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-use super::control::MARK;
-
-const MAX_INDENT: usize = 64;
-
-pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none());
-    let indent = indent.map(|indent| indent.as_usize().map_or(indent.to_string(), |n| " ".repeat(n.min(MAX_INDENT))));
-    let [item_separator, key_separator] = match options.get::<Option<Value>>("separators")? {
-        Some(pair) if !pair.is_none() => {
-            [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()]
-        }
-        _ => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
-    };
-    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
-    let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
-    options.assert_all_used()?;
-
-    let failed = |cause: serde_json::Error| Error::new(ErrorKind::InvalidOperation, format!("tojson: {cause}"));
-    let mut json = serde_json::to_value(value).map_err(failed)?;
-    if sort_keys {
-        json.sort_all_objects();
-    }
-    let style = PythonStyle { indent, item_separator, key_separator, ensure_ascii, depth: 0, has_items: false };
-    style.write(&json).map_err(failed)
-}
+use super::MAX_TEXT_BYTES;
+use super::control::MARKS;
 
 /// `json.dumps(value, ensure_ascii=False, separators=separators)`
 pub(super) fn dumps(value: &serde_json::Value, separators: [&str; 2]) -> crate::Result<String> {
-    let [item_separator, key_separator] = separators.map(String::from);
-    let style = PythonStyle { item_separator, key_separator, ..Default::default() };
+    let style = PythonStyle::new(None, separators.map(String::from), false);
     style.write(value).map_err(|cause| crate::Error::new(crate::ErrorKind::InvalidArgument, cause))
 }
 
-#[derive(Default)]
-struct PythonStyle {
+pub(super) struct PythonStyle {
     indent: Option<String>,
     item_separator: String,
     key_separator: String,
@@ -51,14 +24,20 @@ struct PythonStyle {
 }
 
 impl PythonStyle {
-    fn write(self, json: &serde_json::Value) -> serde_json::Result<String> {
-        let mut text = Vec::new();
+    pub fn new(indent: Option<String>, [item_separator, key_separator]: [String; 2], ensure_ascii: bool) -> Self {
+        Self { indent, item_separator, key_separator, ensure_ascii, depth: 0, has_items: false }
+    }
+
+    pub fn write(self, json: &serde_json::Value) -> serde_json::Result<String> {
+        let mut text = Bounded(Vec::new());
         json.serialize(&mut Serializer::with_formatter(&mut text, self))?;
-        Ok(String::from_utf8_lossy(&text).into())
+        Ok(String::from_utf8_lossy(&text.0).into())
     }
 
     fn new_line(&self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
-        self.indent.as_ref().map_or(Ok(()), |indent| write!(out, "\n{}", indent.repeat(self.depth)))
+        let Some(indent) = &self.indent else { return Ok(()) };
+        writeln!(out)?;
+        (0..self.depth).try_for_each(|_| out.write_all(indent.as_bytes()))
     }
 
     fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: char) -> io::Result<()> {
@@ -124,8 +103,24 @@ impl Formatter for PythonStyle {
             return out.write_all(fragment.as_bytes());
         }
         fragment.chars().try_for_each(|character| match character {
-            ' '..='~' | MARK => write!(out, "{character}"),
+            _ if matches!(character, ' '..='~') || MARKS.contains(&character) => write!(out, "{character}"),
             _ => character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}")),
         })
+    }
+}
+
+/// Long separators or indents can make a small value into any amount of text.
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_TEXT_BYTES {
+            return Err(io::Error::other(format!("the text passes the limit of {MAX_TEXT_BYTES} bytes")));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

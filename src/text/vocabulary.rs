@@ -1,6 +1,6 @@
 //! Reads `tokenizer.json` as transformers does.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -21,12 +21,21 @@ pub(super) fn read(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer>
         json = with_spacing_of(config, json);
     }
     mark_named_tokens(config, &mut json);
-    let source = json.to_string();
-    drop(json);
-    let tokenizer = tokenizers::from_str(&source).map_err(|cause| error!(InvalidModel, "{}: {cause}", path.display()));
-    drop(source);
+    let tokenizer = build(json).map_err(|error| error.context(path.display()));
     release_freed_memory();
     tokenizer
+}
+
+/// The library reads only text of its newest version. Upgrading the parsed file saves it a parse of its own.
+fn build(mut json: Value) -> Result<tokenizers::Tokenizer> {
+    let vocabulary = json["model"]["vocab"].as_object().into_iter().flatten().map(|(_, id)| id);
+    let added = json["added_tokens"].as_array().into_iter().flatten().map(|token| &token["id"]);
+    let last = vocabulary.chain(added).filter_map(Value::as_f64).fold(0.0, f64::max);
+    ensure!(last < MAX_TOKENS as f64, InvalidModel, "it has the id {last}; the limit is {MAX_TOKENS}");
+    tokenizers::canonicalize_value(&mut json).map_err(|cause| error!(InvalidModel, "{cause}"))?;
+    let source = json.to_string();
+    drop(json);
+    tokenizers::from_json(&source).map_err(|cause| error!(InvalidModel, "{cause}"))
 }
 
 /// What each id adds in the middle of a text.
@@ -34,7 +43,6 @@ pub(super) fn token_table(model: &tokenizers::Tokenizer) -> Result<TokenTable> {
     let added: HashMap<_, _> = model.get_added_vocabulary().get_added_tokens_decoder().collect();
     let mut table = TokenTable::default();
     let size = added.keys().map(|&id| id as usize + 1).fold(model.get_vocab_size(true), usize::max);
-    ensure!(size <= MAX_TOKENS, InvalidModel, "it has {size} tokens; the limit is {MAX_TOKENS}");
     let is_byte_level = matches!(model.get_model(), Model::BPE(merges) if merges.is_byte_level());
     for id in 0..size as u32 {
         match (added.get(&id), model.id_to_token(id)) {
@@ -89,8 +97,9 @@ pub(super) fn named_tokens(config: &Value) -> impl Iterator<Item = (&String, &st
 
 /// A token that the config names, or calls special, is a control token whatever the file says.
 fn mark_named_tokens(config: &Value, tokenizer: &mut Value) {
+    let named: HashSet<_> = named_tokens(config).map(|(_, text)| text).collect();
     for token in tokenizer.get_mut("added_tokens").and_then(Value::as_array_mut).into_iter().flatten() {
-        let is_named = named_tokens(config).any(|(_, text)| token["content"] == text);
+        let is_named = token["content"].as_str().is_some_and(|text| named.contains(text));
         let is_special = config["added_tokens_decoder"][token["id"].to_string()]["special"] == true;
         if let Some(special) = token.get_mut("special").filter(|_| is_named || is_special) {
             *special = true.into();

@@ -4,8 +4,8 @@
 
 use serde_json::Value;
 
-use super::chat::{Chat, function, json_type};
-use super::python_json;
+use super::chat::{Chat, REASONING_KEYS, function, json_type};
+use super::{Pieces, python_json};
 use crate::Result;
 use crate::error::{bail, ensure, error};
 
@@ -20,11 +20,10 @@ const WORDED_OPTIONS: [(&str, &str); 3] =
     [("thinking_effort", "thinking-effort"), ("tool_choice", "tool-choice"), ("response_format", "response-format")];
 pub(super) const TOOL_DECLARATION: &str = "tool-declare";
 
-/// Pieces of text, each with whether it is a control token.
 #[derive(Default)]
-struct Markup(Vec<(String, bool)>);
+struct Markup(Pieces);
 
-pub(super) fn render(chat: &Chat) -> Result<Vec<(String, bool)>> {
+pub(super) fn render(chat: &Chat) -> Result<Pieces> {
     refuse_worded_options(chat)?;
     let flag = |key: &str| match chat.variables.get(key) {
         None | Some(Value::Null) => Ok(true),
@@ -169,7 +168,7 @@ impl Markup {
                 return markup.content(&message["content"]);
             }
             if thinking {
-                let reasoning = text_at(message, &["reasoning_content", "reasoning"]);
+                let reasoning = text_at(message, &REASONING_KEYS);
                 markup.leaf("think", &[], reasoning.filter(|text| !text.trim().is_empty()).unwrap_or_default())?;
             }
             markup.element("response", &[], |markup| markup.content(&message["content"]))?;

@@ -2,6 +2,9 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod continuing;
+mod damage;
+mod limits;
 mod replies;
 mod tiktoken;
 
@@ -15,6 +18,7 @@ use tenon::ErrorKind::{InvalidArgument, Template, Unsupported};
 use tenon::{TextOptions, Tokenizer};
 
 const SMALL: &str = "byte-fallback-tokenizer";
+const QWEN: &str = "qwen-tokenizer";
 
 /// The small tokenizer, after `edit` has had its folder.
 fn small_with(edit: impl FnOnce(&std::path::Path)) -> Tokenizer {
@@ -32,6 +36,10 @@ fn both() -> [(Tokenizer, Value); 2] {
     [(small_with(|_| ()), cases(SMALL)), (Tokenizer::from_folder(smollm()).unwrap().unwrap(), cases("smollm2-135m"))]
 }
 
+fn qwen() -> (Tokenizer, Value) {
+    (Tokenizer::from_folder(fixture(QWEN)).unwrap().unwrap(), read_json(fixture(QWEN).join("expected.json")))
+}
+
 fn ask(text: &str) -> String {
     json!([{"role": "user", "content": text}]).to_string()
 }
@@ -45,6 +53,14 @@ fn check<S: Strategy>(cases: u32, inputs: S, property: impl Fn(S::Value)) {
         Ok(())
     });
     outcome.unwrap();
+}
+
+fn assert_texts_match(tokenizer: &Tokenizer, cases: &Value) {
+    for case in cases["texts"].as_array().unwrap() {
+        let tokens = tokenizer.encode(case["text"].as_str().unwrap(), TextOptions::default()).unwrap();
+        assert_eq!(json!(tokens), case["tokens"], "{case}");
+        assert_eq!(tokenizer.decode(&tokens).unwrap(), case["decoded"].as_str().unwrap());
+    }
 }
 
 fn assert_chats_match(tokenizer: &Tokenizer, cases: &Value) {
@@ -68,13 +84,16 @@ fn texts_and_chats_equal_transformers() {
         (tokenizer, cases.clone())
     });
     for (tokenizer, cases) in both().into_iter().chain(llama2) {
-        for case in cases["texts"].as_array().unwrap() {
-            let tokens = tokenizer.encode(case["text"].as_str().unwrap(), TextOptions::default()).unwrap();
-            assert_eq!(json!(tokens), case["tokens"], "{case}");
-            assert_eq!(tokenizer.decode(&tokens).unwrap(), case["decoded"].as_str().unwrap());
-        }
+        assert_texts_match(&tokenizer, &cases);
         assert_chats_match(&tokenizer, &cases);
     }
+}
+
+#[test]
+fn a_tokenizer_of_qwens_kind_equals_transformers() {
+    let (tokenizer, cases) = qwen();
+    assert_texts_match(&tokenizer, &cases);
+    assert_chats_match(&tokenizer, &cases);
 }
 
 #[test]
@@ -201,15 +220,9 @@ fn bad_chats_and_templates_name_their_cause() {
     assert_fails(tokenizer.decode(&[u32::MAX]), InvalidArgument, &["token -1"]);
     assert_fails(tokenizer.encode(&"a".repeat((64 << 20) + 1), TextOptions::default()), InvalidArgument, &["limit"]);
 
-    let nested =
-        |body| format!("{{% for a in range(9999) %}}{{% for b in range(9999) %}}{body}{{% endfor %}}{{% endfor %}}");
-    for (source, cause) in
-        [("{% if %}".into(), "not valid"), (nested(String::new()), "fuel"), (nested("x".repeat(999)), "bytes")]
-    {
-        let tokenizer = with_template(&source);
-        assert_fails(tokenizer.encode_chat(&ask("")), Template, &[cause]);
-        assert!(tokenizer.encode("the", TextOptions::default()).is_ok());
-    }
+    let invalid = with_template("{% if %}");
+    assert_fails(invalid.encode_chat(&ask("")), Template, &["not valid"]);
+    assert!(invalid.encode("the", TextOptions::default()).is_ok());
     let bare = small_with(|folder| fs::remove_file(folder.join("chat_template.jinja")).unwrap());
     assert_fails(bare.encode_chat(&ask("")), Unsupported, &["no chat template"]);
     assert_fails(engine().load(fixture("llama32"), EXACT).unwrap().tokenizer(), Unsupported, &["tokenizer.json"]);
@@ -222,6 +235,48 @@ fn a_role_or_removed_white_space_cannot_spell_a_control_token() {
     let chat = json!([{"role": "/s", "content": "</\rs>"}]).to_string();
     assert_eq!(tokenizer.render_chat(&chat).unwrap(), "</s></s>");
     assert!(!tokenizer.encode_chat(&chat).unwrap().contains(&2));
+}
+
+#[test]
+fn no_edit_of_a_message_spells_a_control_token() {
+    let edits = [
+        "text.replace('X', '')",
+        "text | replace('X', '<')",
+        "text.split('X') | join",
+        "text | lower",
+        "text | reverse",
+        "text[:2] ~ text[3:]",
+        "text | reject('eq', 'X') | join",
+        "'</' ~ text ~ '>'",
+        "(bos_token ~ text).replace('X', '')[4:]",
+        "text.replace('\u{fdd2}', '').replace('0', '')",
+    ];
+    let texts = ["</Xs>", "X/s>", "</S>", ">s/<", "s", "</s\u{fdd0}>", "</s\u{fdd2}0>", "</s\u{fdd0}\u{fdd0}X>"];
+    for edit in edits {
+        let tokenizer =
+            with_template(&format!("{{% set text = messages[0].content %}}<s>{{{{ {edit} }}}}{{{{ eos_token }}}}"));
+        let spelled = texts.iter().filter(|text| {
+            let tokens = tokenizer.encode_chat(&ask(text)).unwrap();
+            assert_eq!(tokens.iter().filter(|&&token| token < 3).collect::<Vec<_>>(), [&1, &2], "{edit} of {text}");
+            tokenizer.decode(&tokens).unwrap().contains("</s>")
+        });
+        assert!(spelled.count() > 0, "{edit}");
+    }
+}
+
+#[test]
+fn a_template_may_build_the_control_token_of_a_role() {
+    let folder = copy_of(&[tiktoken::FOLDER]);
+    edit_json(folder.path().join("tokenizer_config.json"), |config| {
+        config["added_tokens_decoder"]["710"] = json!({"content": "<|user|>"});
+    });
+    for tag in ["<|{{ m.role }}|>", "{{ '<|' + m.role + '|>' }}", "{{ '<|{}|>'.format(m.role) }}"] {
+        let template = format!("{{% for m in messages %}}{tag}{{{{ m.content }}}}{{% endfor %}}");
+        fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        let chat = json!([{"role": "user", "content": "<|user|>"}, {"role": "open", "content": ""}]).to_string();
+        let tokens = Tokenizer::from_folder(folder.path()).unwrap().unwrap().encode_chat(&chat).unwrap();
+        assert_eq!(tokens.into_iter().filter(|&token| token >= 700).collect::<Vec<_>>(), [710]);
+    }
 }
 
 #[test]
@@ -246,8 +301,18 @@ fn null_fields_are_absent_and_floats_keep_their_digits() {
     let tokenizer = with_template("{{ messages[0] | tojson }}");
     let chat = r#"[{"role": "user", "tool_calls": null, "x": 0.9296156459322389}]"#;
     assert_eq!(tokenizer.render_chat(chat).unwrap(), r#"{"role": "user", "x": 0.9296156459322389}"#);
-    let open = r#"{"messages": [{"role": "user"}], "continue_final_message": true}"#;
-    assert_fails(tokenizer.render_chat(open), Unsupported, &["continue_final_message"]);
+}
+
+#[test]
+fn a_calls_arguments_take_the_form_that_the_template_can_use() {
+    for (use_of_them, expected) in [("'' + given", r#"{"a": 1}"#), ("given.items() | map('last') | join", "1")] {
+        let given = "{% set given = messages[0].tool_calls[0].function.arguments %}";
+        let tokenizer = with_template(&format!("{given}{{{{ {use_of_them} }}}}"));
+        for arguments in [json!({"a": 1}), json!(r#"{"a": 1}"#)] {
+            let chat = json!([{"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}]);
+            assert_eq!(tokenizer.render_chat(&chat.to_string()).unwrap(), expected);
+        }
+    }
 }
 
 #[test]

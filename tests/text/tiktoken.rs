@@ -98,6 +98,29 @@ fn calls_and_their_results_are_written_in_call_order() {
 }
 
 #[test]
+fn tools_are_declared_before_the_conversation() {
+    let tools = json!([{"type": "function", "function": {"name": "é", "description": "<|sep|>"}}]);
+    let declared = |words: &str| {
+        let json = r#"[{"function":{"description":"<|sep|>","name":"é"},"type":"function"}]"#;
+        format!("‹message role=\"system\" type=\"tool-declare\"›{words}```json\n{json}\n```«message›¶")
+    };
+    let own = json!({"role": "system", "type": "tool-declare", "content": "Mine"});
+    let (user, asked) = (json!({"role": "user", "content": "Go"}), r#"‹message role="user"›Go«message›¶"#);
+    for (mut chat, expected) in [
+        (json!({"tools": tools, "messages": [user]}), declared("") + asked),
+        (json!({"tools": tools, "tools_preamble": "Use:\n", "messages": [user]}), declared("Use:\n") + asked),
+        (json!({"messages": [user, {"role": "system", "tools": tools}]}), asked.to_owned() + &declared("")),
+        (
+            json!({"tools": tools, "messages": [own]}),
+            r#"‹message role="system" type="tool-declare"›Mine«message›¶"#.into(),
+        ),
+    ] {
+        chat["add_generation_prompt"] = json!(false);
+        assert_eq!(tokenizer().render_chat(&chat.to_string()).unwrap(), spelled(&expected));
+    }
+}
+
+#[test]
 fn spelled_out_control_tokens_stay_text_in_markup_and_in_templates() {
     let with_template = copy_of(&[FOLDER]);
     let template = "{% for m in messages %}<|open|>{{ m.name }}<|sep|>{{ m.content }}{% endfor %}";

@@ -60,6 +60,8 @@ pub struct ReplyParser {
     after_markup: bool,
     /// The call so far, marks included.
     call: String,
+    /// How much of it the prompt held.
+    prompted: usize,
     depth: usize,
     parts: Vec<ReplyPart>,
 }
@@ -68,7 +70,17 @@ impl ReplyParser {
     pub(super) fn new(detokenizer: Detokenizer, syntax: Syntax, tools: Tools, phase: Phase) -> Self {
         let (unread, gap, call, parts) = Default::default();
         let after_markup = matches!(phase, Phase::Reasoning | Phase::BeforeAnswer);
-        Self { detokenizer, syntax, tools, phase, unread, gap, after_markup, call, depth: 0, parts }
+        Self { detokenizer, syntax, tools, phase, unread, gap, after_markup, call, prompted: 0, depth: 0, parts }
+    }
+
+    /// Reads the start of the reply, which the prompt holds, without giving it out.
+    pub(super) fn after(mut self, begun: &str) -> Self {
+        self.unread.push_str(begun);
+        self.read(true);
+        self.gap.clear();
+        self.parts.clear();
+        self.prompted = self.call.len();
+        self
     }
 
     /// The parts that `token` completes, often none or one.
@@ -197,14 +209,14 @@ impl ReplyParser {
             let id = call.id.unwrap_or_else(|| format!("call_{number}"));
             self.parts.push(ReplyPart::ToolCall { id, name: call.name, arguments: call.arguments });
         }
-        self.call.clear();
+        (self.call, self.prompted) = Default::default();
         self.end_markup(next);
     }
 
     fn reject_call(&mut self) {
         (self.phase, self.depth) = (Phase::Answer, 0);
-        let call = std::mem::take(&mut self.call);
-        self.emit(&call);
+        let (call, prompted) = (std::mem::take(&mut self.call), std::mem::take(&mut self.prompted));
+        self.emit(&call[prompted..]);
     }
 
     /// Gives out the gap, and `text` after it.
