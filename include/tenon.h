@@ -929,8 +929,8 @@ struct tenon_error *tenon_tokenize(const struct tenon_model *model,
 // Tokenizes a conversation in the model's own template, ending where the assistant's answer begins.
 //
 // `json` is a list of messages, `[{"role": "user", "content": "Hello"}]`, or an object with "messages" and any
-// further variables for the template, such as "tools" or "add_generation_prompt". Control tokens that are spelled
-// out in it stay text.
+// further variables for the template, such as "tools", "add_generation_prompt" or "continue_final_message". Control
+// tokens that are spelled out in it stay text.
 struct tenon_error *tenon_tokenize_chat(const struct tenon_model *model,
                                         const char *json,
                                         size_t length,
@@ -966,7 +966,7 @@ size_t tenon_text_length(const struct tenon_text *text);
 // Frees a text.
 void tenon_text_free(struct tenon_text *text);
 
-// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens, if their bytes are UTF-8.
+// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens.
 struct tenon_error *tenon_detokenizer_create(const struct tenon_model *model, struct tenon_detokenizer **out);
 
 // Gives the text that `token` completes. It is empty while a character is unfinished.

@@ -63,8 +63,8 @@ pub unsafe extern "C" fn tenon_tokenize(
 /// Tokenizes a conversation in the model's own template, ending where the assistant's answer begins.
 ///
 /// `json` is a list of messages, `[{"role": "user", "content": "Hello"}]`, or an object with "messages" and any
-/// further variables for the template, such as "tools" or "add_generation_prompt". Control tokens that are spelled
-/// out in it stay text.
+/// further variables for the template, such as "tools", "add_generation_prompt" or "continue_final_message". Control
+/// tokens that are spelled out in it stay text.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_tokenize_chat(
     model: Option<&tenon_model>,
@@ -138,7 +138,7 @@ pub extern "C" fn tenon_text_free(text: Option<Box<tenon_text>>) {
     free(text);
 }
 
-/// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens, if their bytes are UTF-8.
+/// Makes a detokenizer. Its pieces join to what `tenon_detokenize` gives for all the tokens.
 #[unsafe(no_mangle)]
 pub extern "C" fn tenon_detokenizer_create(
     model: Option<&tenon_model>,

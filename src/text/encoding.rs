@@ -1,6 +1,7 @@
 //! The two kinds of tokenizer file, behind one set of calls.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::{DecodeOptions, EncodeOptions};
@@ -17,8 +18,8 @@ const TIKTOKEN_FILE: &str = "tiktoken.model";
 pub(super) enum Encoding {
     Json {
         model: Box<tokenizers::Tokenizer>,
-        /// The tokens of a line feed, if the tokenizer puts a space before it.
-        spaced_line_feed: Option<Vec<u32>>,
+        /// Its tokens, found on first use: the first encoding allocates the library's caches.
+        line_feed: OnceLock<Vec<u32>>,
     },
     Tiktoken(Box<Tiktoken>),
 }
@@ -35,23 +36,32 @@ impl Encoding {
             let (model, table) = Tiktoken::read(&ranks, config)?;
             return Ok((Self::Tiktoken(model.into()), table));
         }
-        let model = vocabulary::read(&path, config)?;
-        let table = vocabulary::token_table(&model).map_err(|error| error.context(path.display()))?;
-        let spaced_line_feed = encode_json(&model, "\n", false, false).ok().filter(|tokens| tokens.len() > 1);
-        Ok((Self::Json { model: model.into(), spaced_line_feed }, table))
+        let (model, table) = vocabulary::read(&path, config)?;
+        Ok((Self::Json { model: model.into(), line_feed: OnceLock::new() }, table))
     }
 
     pub fn encode(&self, text: &str, add_start: bool, control_tokens: bool) -> Result<Vec<u32>> {
-        match self {
-            Self::Json { model, .. } => encode_json(model, text, add_start, control_tokens),
-            Self::Tiktoken(model) => Ok(model.encode(text, control_tokens)),
-        }
+        let model = match self {
+            Self::Json { model, .. } => model,
+            Self::Tiktoken(model) => return Ok(model.encode(text, control_tokens)),
+        };
+        let options = EncodeOptions::default()
+            .with_add_special_tokens(add_start)
+            .with_encode_special_tokens(!control_tokens)
+            .without_padding()
+            .without_truncation();
+        let mut tokens = Vec::new();
+        model.encode_into(text, &options, &mut tokens).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+        Ok(tokens.into_iter().map(u32::from).collect())
     }
 
     /// Tokenizers of Llama 2's kind put a space before a text. They never merge a line feed, so one can stand in for
     /// what came before, and take that space.
     pub fn encode_continuation(&self, text: &str, control_tokens: bool) -> Result<Vec<u32>> {
-        if let Self::Json { spaced_line_feed: Some(line_feed), .. } = self {
+        if let Self::Json { line_feed, .. } = self
+            && let line_feed = line_feed.get_or_init(|| self.encode("\n", false, false).unwrap_or_default())
+            && line_feed.len() > 1
+        {
             let tokens = self.encode(&format!("\n{text}"), false, control_tokens)?;
             if let Some(rest) = tokens.strip_prefix(&line_feed[..]) {
                 return Ok(rest.into());
@@ -77,15 +87,4 @@ impl Encoding {
             Self::Tiktoken(_) => None,
         }
     }
-}
-
-fn encode_json(model: &tokenizers::Tokenizer, text: &str, add_start: bool, control_tokens: bool) -> Result<Vec<u32>> {
-    let options = EncodeOptions::default()
-        .with_add_special_tokens(add_start)
-        .with_encode_special_tokens(!control_tokens)
-        .without_padding()
-        .without_truncation();
-    let mut tokens = Vec::new();
-    model.encode_into(text, &options, &mut tokens).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
-    Ok(tokens.into_iter().map(u32::from).collect())
 }

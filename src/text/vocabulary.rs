@@ -14,16 +14,16 @@ use crate::{Result, files};
 const MAX_TOKENS: usize = 1 << 24;
 
 /// `config` is the folder's `tokenizer_config.json`.
-pub(super) fn read(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer> {
+pub(super) fn read(path: &Path, config: &Value) -> Result<(tokenizers::Tokenizer, TokenTable)> {
     let mut json: Value = files::read_json(path)?;
     ensure!(json.is_object(), InvalidModel, "{} is not a tokenizer", path.display());
     if matches!(config["tokenizer_class"].as_str(), Some("LlamaTokenizer" | "LlamaTokenizerFast")) {
         json = with_spacing_of(config, json);
     }
     mark_named_tokens(config, &mut json);
-    let tokenizer = build(json).map_err(|error| error.context(path.display()));
+    let built = build(json).and_then(|model| token_table(&model).map(|table| (model, table)));
     release_freed_memory();
-    tokenizer
+    built.map_err(|error| error.context(path.display()))
 }
 
 /// The library reads only text of its newest version. Upgrading the parsed file saves it a parse of its own.
@@ -39,7 +39,7 @@ fn build(mut json: Value) -> Result<tokenizers::Tokenizer> {
 }
 
 /// What each id adds in the middle of a text.
-pub(super) fn token_table(model: &tokenizers::Tokenizer) -> Result<TokenTable> {
+fn token_table(model: &tokenizers::Tokenizer) -> Result<TokenTable> {
     let added: HashMap<_, _> = model.get_added_vocabulary().get_added_tokens_decoder().collect();
     let mut table = TokenTable::default();
     let size = added.keys().map(|&id| id as usize + 1).fold(model.get_vocab_size(true), usize::max);
