@@ -8,7 +8,7 @@ use cudarc::driver::{result, sys};
 use tenon::{ErrorKind, ModelOptions, Sampler, Sampling, Sequence};
 
 use crate::common::*;
-use crate::{DEVICE, cuda, with_room};
+use crate::{DEVICE, FAST, cuda, with_room};
 
 /// As in `emulator/driver.cpp`.
 #[repr(C)]
@@ -20,6 +20,7 @@ struct Counters {
     bytes_allocated: AtomicI64,
     failure_countdown: AtomicI64,
     captures_to_spoil: AtomicI64,
+    live_graphs: AtomicI64,
 }
 
 fn counters() -> &'static Counters {
@@ -52,6 +53,40 @@ fn a_decode_step_is_one_replay_and_its_logits_stay_on_the_device() {
     first.decode(token).unwrap();
     assert_eq!(counters.bytes_downloaded.load(SeqCst), 512);
     assert_eq!(result::ctx::get_current(), Ok(None), "the thread's own context is given back");
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn experts_and_pools_are_chosen_within_the_graph() {
+    let (_alone, counters) = (DEVICE.write(), counters());
+    for name in ["kimi-k3", "glm5-next-nvfp4"] {
+        let mut sequence = with_room(&cuda().load(fixture(name), FAST).unwrap(), 40);
+        sequence.decode(1).unwrap();
+        sequence.prefill(&random_tokens(1, 30, 200)).unwrap();
+        let watched = [&counters.replays, &counters.captures, &counters.launches, &counters.bytes_downloaded];
+        watched.iter().for_each(|counter| counter.store(0, SeqCst));
+        (2..5).for_each(|token| sequence.decode(token).unwrap());
+        assert_eq!(watched.map(|counter| counter.load(SeqCst)), [3, 0, 0, 0], "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn only_the_32_most_recently_used_graphs_are_kept() {
+    let (_alone, counters) = (DEVICE.write(), counters());
+    let shape = Shape { vocab: 20, hidden: 16, intermediate: 16, group: 1, ..Shape::SMALL };
+    let model = cuda().load_built(shape.build(1), EXACT).unwrap();
+    let captures = |size: usize| {
+        let (mut sequences, before) =
+            (Vec::from_iter((0..size).map(|_| with_room(&model, 1))), counters.captures.load(SeqCst));
+        Sequence::decode_batch(&mut sequences.iter_mut().collect::<Vec<_>>(), &vec![1; size]).unwrap();
+        counters.captures.load(SeqCst) - before
+    };
+    assert_eq!((1..=32).map(captures).sum::<i64>(), 32);
+    assert_eq!([1, 33, 1, 2].map(captures), [0, 1, 0, 1]);
+    assert_eq!(counters.live_graphs.load(SeqCst), 32);
+    drop(model);
+    assert_eq!(counters.live_graphs.load(SeqCst), 0);
 }
 
 #[test]

@@ -1,16 +1,21 @@
 //! The CUDA back end. All tests are ignored by default: `scripts/test-cuda` runs them in the emulator, and
-//! `scripts/gpu-check` runs `operations` and `sequences` on a card.
+//! `scripts/gpu-check` runs those that can run on a card.
 
 #[path = "../common/mod.rs"]
 mod common;
 mod emulated;
+mod families;
 mod operations;
 mod sequences;
 mod smollm;
 mod toolchain;
 
 use parking_lot::{RwLock, RwLockReadGuard};
-use tenon::{Device, Engine, EngineOptions, Model, Sequence, SequenceOptions};
+use tenon::{
+    BuiltModel, Device, Engine, EngineOptions, Model, ModelOptions, Precision, Sequence, SequenceOptions, Weights,
+};
+
+const FAST: ModelOptions = ModelOptions { precision: Precision::Fast, ..common::EXACT };
 
 /// Tests that fill or watch the whole device take this for writing.
 static DEVICE: RwLock<()> = RwLock::new(());
@@ -21,6 +26,13 @@ fn cuda() -> Engine {
 
 fn shared_cuda() -> (RwLockReadGuard<'static, ()>, Engine) {
     (DEVICE.read(), cuda())
+}
+
+/// The reference back end keeps stored weights. For quantised ones the yardstick is the CPU's exact mode, which has
+/// the same weights and is itself tested against the reference.
+fn yardstick(built: &BuiltModel, options: ModelOptions) -> Model {
+    let engine = if options.weights == Weights::Stored { common::reference() } else { common::engine() };
+    engine.load_built(built.clone(), ModelOptions { precision: Precision::Exact, ..options }).unwrap()
 }
 
 fn with_room(model: &Model, max_tokens: usize) -> Sequence {

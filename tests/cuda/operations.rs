@@ -1,14 +1,16 @@
 //! Each operation at sizes around its tile edges, against the reference back end.
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use tenon::{
     BuiltModel, Dtype, Llama32Config, Llama32Flow, ModelOptions, Precision, Sampler, Sampling, Tensor, Weights,
 };
 
 use crate::common::*;
-use crate::{logits_in_steps, shared_cuda, with_room};
+use crate::{FAST, logits_in_steps, shared_cuda, with_room, yardstick};
 
 const TINY: Shape = Shape { vocab: 40, hidden: 64, intermediate: 32, group: 1, ..Shape::SMALL };
-const FAST: ModelOptions = ModelOptions { precision: Precision::Fast, ..EXACT };
 const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
 
 /// Token counts on both sides of each limit of the small-batch products. A single token follows each.
@@ -29,25 +31,31 @@ fn tolerance(options: ModelOptions, places: u32) -> f64 {
 
 /// Keeps the embedding, the head and the first `layers` layers.
 fn cut(shape: Shape, layers: usize, values: Vec<(String, Vec<usize>, Vec<f32>)>) -> BuiltModel {
-    let mut weights = std::collections::HashMap::new();
-    for (name, extents, values) in values {
-        weights.insert(name.clone(), Tensor::from_bytes(&name, shape.dtype, &extents, shape.encode(&values)).unwrap());
-    }
-    let mut flow =
-        Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).last_token_logits().assemble().unwrap();
+    cut_with(shape, layers, values, Vec::new())
+}
+
+/// The same, with `others` added or put in place.
+fn cut_with(
+    shape: Shape,
+    layers: usize,
+    values: Vec<(String, Vec<usize>, Vec<f32>)>,
+    others: Vec<Tensor>,
+) -> BuiltModel {
+    let tensor = |(name, extents, values): (String, Vec<usize>, Vec<f32>)| {
+        Tensor::from_bytes(&name, shape.dtype, &extents, shape.encode(&values)).unwrap()
+    };
+    let tensors = values.into_iter().map(tensor).chain(others);
+    let mut weights: HashMap<_, _> = tensors.map(|tensor| (tensor.name().to_owned(), tensor)).collect();
+    let mut flow = Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).last_token_logits().assemble().unwrap();
     flow.stages.drain(1 + layers..3);
     flow.build(&mut weights).unwrap()
 }
 
-/// The reference back end keeps stored weights. For quantised ones the yardstick is the CPU's exact mode, which has
-/// the same weights and is itself tested against the reference.
 fn check(built: &BuiltModel, shape: Shape, options: &[ModelOptions], steps: &[usize], places: u32) {
     let (_shared, cuda) = shared_cuda();
     let tokens = random_tokens(1, steps.iter().map(|step| step + 1).sum(), shape.vocab);
     for &options in options {
-        let yardstick = if options.weights == Weights::Stored { reference() } else { engine() };
-        let exact = yardstick.load_built(built.clone(), ModelOptions { precision: Precision::Exact, ..options });
-        let expected = logits_by_prefill(&exact.unwrap(), &tokens);
+        let expected = logits_by_prefill(&yardstick(built, options), &tokens);
         let logits = logits_in_steps(&cuda.load_built(built.clone(), options).unwrap(), &tokens, steps);
         let error = worst_error(&logits, &expected);
         assert!(error < tolerance(options, places), "{options:?} of {shape:?}: {error}");
@@ -74,6 +82,44 @@ fn embedding_and_products_in_every_format() {
             let shape = Shape { hidden, vocab, dtype, ..TINY };
             check(&cut(shape, 0, shape.values(1)), shape, &options_for(dtype), &PRODUCT_STEPS, 1);
         }
+    }
+}
+
+/// Every code and every scale that a checkpoint may hold, but for MXFP4's extremes, whose products overflow. A row's
+/// scales are all small or of all sizes, so that neither hides the other's errors.
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn fp4_and_fp8_weights_keep_their_values_and_their_width() {
+    let shape = Shape { vocab: 144, hidden: 512, ..TINY };
+    let bytes = |leaf: &str, dtype, columns: usize, values: Range<u8>| {
+        let draws = random_tokens(8, shape.vocab * columns, values.len()).into_iter();
+        let bytes = draws
+            .map(|draw| values.start + draw as u8)
+            .map(|byte| byte - u8::from(dtype == Dtype::E4M3 && byte == 0x7f));
+        Tensor::from_bytes(&format!("lm_head.{leaf}"), dtype, &[shape.vocab, columns], bytes.collect()).unwrap()
+    };
+    let floats = |leaf: &str, extents: &[usize]| {
+        let values: Vec<_> = (0..extents.iter().product()).map(|index| 0.3 + index as f32 % 7.0).collect();
+        Tensor::from_bytes(&format!("lm_head.{leaf}"), Dtype::F32, extents, bytemuck::cast_slice(&values).into())
+            .unwrap()
+    };
+    let nvfp4 = |scales| {
+        let codes = bytes("weight", Dtype::U8, 256, 0..255);
+        (4.5625, vec![codes, bytes("weight_scale", Dtype::E4M3, 32, scales), floats("weight_scale_2", &[])])
+    };
+    let mxfp4 = |scales| {
+        (4.3125, vec![bytes("weight_packed", Dtype::U8, 256, 0..255), bytes("weight_scale", Dtype::U8, 16, scales)])
+    };
+    let fp8 = |codes, scales| (8.25, vec![bytes("weight", Dtype::E4M3, 512, codes), floats("weight_scale", scales)]);
+    let heads =
+        [nvfp4(0..127), nvfp4(0..9), mxfp4(0..160), mxfp4(100..103), fp8(0..255, &[2, 4]), fp8(0..9, &[shape.vocab])];
+    for (bits, head) in heads {
+        let built = cut_with(shape, 0, shape.values(8), head);
+        check(&built, shape, &[EXACT, FAST], &[9, 33], 2);
+        let (_shared, cuda) = shared_cuda();
+        let read =
+            cuda.load_built(built, ModelOptions { weights: Weights::Q4, ..FAST }).unwrap().weight_bytes().per_step;
+        assert_eq!(8.0 * read as f64 / (shape.vocab * shape.hidden) as f64, bits);
     }
 }
 

@@ -8,27 +8,28 @@ use crate::{DEVICE, cuda, shared_cuda, with_room};
 const SMALL: Shape = Shape { vocab: 50, hidden: 64, intermediate: 48, head_dim: 16, ..Shape::SMALL };
 
 /// Each checkpoint's worst row, by prefill and by decode.
-fn checkpoint_errors(options: ModelOptions) -> Vec<(&'static str, f64)> {
+fn checkpoint_errors(names: &[&'static str], options: ModelOptions) -> Vec<(&'static str, f64)> {
     let (_shared, cuda) = shared_cuda();
-    let error = |name| {
+    let error = |&name| {
         let (model, case) = (cuda.load(fixture(name), options).unwrap(), expected(name));
         let both = [logits_by_prefill(&model, &case.tokens), logits_by_decode(&model, &case.tokens)];
         (name, both.iter().map(|logits| worst_error(logits, &case.logits)).fold(0.0, f64::max))
     };
-    CHECKPOINTS.map(error).into()
+    names.iter().map(error).collect()
 }
 
 #[test]
 #[ignore = "needs a card or the emulator"]
-fn exact_mode_is_within_1e4_of_transformers() {
-    let errors = checkpoint_errors(EXACT);
+fn exact_mode_is_within_1e4_of_every_checkpoints_makers() {
+    let errors = checkpoint_errors(&[&CHECKPOINTS[..], &EXPERT_CHECKPOINTS].concat(), EXACT);
+    eprintln!("DBG {errors:?}");
     assert!(errors.iter().all(|(_, error)| *error < 1e-4), "{errors:?}");
 }
 
 #[test]
 #[ignore = "needs a card or the emulator"]
 fn fast_mode_is_closer_than_transformers_in_bf16() {
-    let errors = checkpoint_errors(ModelOptions::default());
+    let errors = checkpoint_errors(&CHECKPOINTS, ModelOptions::default());
     // The worst rows of transformers 5.27 when it runs these checkpoints in BF16.
     let theirs = [0.0251, 0.0440, 0.0391, 0.0441, 0.0787];
     assert!(errors.iter().zip(theirs).all(|((_, ours), theirs)| *ours < theirs), "{errors:?}");
@@ -127,13 +128,4 @@ fn running_out_of_device_memory_leaves_the_engine_usable() {
 
     drop(ballast);
     assert_eq!(logits_by_decode(&cuda.load_built(SMALL.build(3), EXACT).unwrap(), &tokens), expected);
-}
-
-#[test]
-#[ignore = "needs a card or the emulator"]
-fn families_without_kernels_are_refused() {
-    let (_shared, cuda) = shared_cuda();
-    for name in ["kimi-k3", "glm5-next-nvfp4", "deepseek-v3"] {
-        assert_fails(cuda.load(fixture(name), EXACT), ErrorKind::Unsupported, &["CUDA has no kernels", "CPU"]);
-    }
 }

@@ -12,7 +12,8 @@ use crate::{ModelOptions, Precision, Result, Weights};
 
 /// The CPU back end, as others see it.
 pub(crate) trait Quantiser: Backend {
-    /// Quantises all of the plan's matrices. `weights` is not [`Weights::Stored`].
+    /// Quantises those of the plan's matrices that may be, and only they can be asked for.
+    /// `weights` is not [`Weights::Stored`].
     fn quantise(&self, plan: &Plan, weights: Weights, progress: Progress<'_>) -> Result<Quantised>;
 }
 

@@ -1,11 +1,13 @@
-//! Launches attention. The product before it has already turned the queries and keys, and filled the cache.
+//! Launches attention, and where the product before it has not done so, turns queries and keys and fills the cache.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::device::{Address, Command, Kernel};
+use super::epilogue::{EpilogueArguments, Finish};
 use super::kernels::Variant;
-use super::rows::{Rows, Workspace};
-use super::step::{Shape, Tiling};
+use super::partials::{Merger, Partials};
+use super::step::{Operation, Shape, Tiling};
+use super::workspace::{Rows, Workspace};
 use crate::cache::{KvDtype, KvLayout};
 use crate::error::ensure;
 use crate::plan::{Attention, Op, Plan};
@@ -15,7 +17,8 @@ use crate::{KvShape, Result};
 const WARPS: usize = 4;
 /// Contexts are split until each multiprocessor has this many warps.
 const WARPS_PER_MULTIPROCESSOR: usize = 16;
-const MAX_SPLITS: usize = 64;
+/// Keys that a warp attends to at a time.
+const CHUNK: usize = 32;
 /// Heads are padded to a multiple of this.
 const HEAD_GRAIN: usize = 32;
 
@@ -38,24 +41,21 @@ pub(super) struct CacheLayer {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Arguments {
     queries: Rows,
-    output: Rows,
     tokens: Address,
     tiles: Address,
-    partials: Address,
+    partials: Partials,
     cache: CacheLayer,
     tile_count: u32,
-    splits: u32,
     scale: f32,
-    unused: u32,
 }
 
-/// How a plan's queries are cut.
-pub(super) fn tiling(plan: &Plan, dtype: KvDtype) -> Result<Tiling> {
+/// The query heads for each key head, and the most queries in a tile.
+pub(super) fn query_tiles(plan: &Plan, dtype: KvDtype) -> Result<(usize, usize)> {
     let heads = plan.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(op.heads) } else { None });
     let (least, most) = (heads.clone().min().unwrap_or(0), heads.max().unwrap_or(0));
     ensure!(least == most, Unsupported, "on CUDA all layers have as many heads, not {least} and {most}");
     ensure!(plan.kv.head_dim.is_multiple_of(2), Unsupported, "on CUDA a head has an even number of components");
-    Ok(Tiling { group: most / plan.kv.kv_heads.max(1), tile_queries: if dtype == KvDtype::F32 { 1 } else { 16 } })
+    Ok((most / plan.kv.kv_heads.max(1), if dtype == KvDtype::F32 { 1 } else { 16 }))
 }
 
 /// The kernels for a head size, and how many slices of the values they need.
@@ -68,72 +68,65 @@ fn variant(head_dim: usize, dtype: KvDtype) -> (Variant, usize) {
     )
 }
 
-/// What all of a program's attention layers share.
-#[derive(Clone, Copy)]
+/// An [`Attention`] on the device, once its queries, keys and values are in place.
 pub(super) struct Attender {
     attend: Kernel,
-    merge: Kernel,
+    merger: Merger,
     slices: usize,
-    wanted_warps: usize,
-    layout: KvLayout,
     arguments: Arguments,
 }
 
 impl Attender {
-    pub fn new(work: &mut Workspace, shape: KvShape, dtype: KvDtype, tiling: Tiling) -> Result<Self> {
-        let KvShape { kv_heads, head_dim, .. } = shape;
+    pub fn new(work: &mut Workspace, shape: KvShape, tiling: Tiling, op: &Attention) -> Result<Self> {
+        let (KvShape { kv_heads, head_dim, .. }, dtype) = (shape, work.kv_dtype);
         let (layout, (variant, slices)) = (KvLayout::new(shape, dtype), variant(head_dim, dtype));
-        let (heads, padded_dim) = (tiling.group * kv_heads, head_dim.next_multiple_of(HEAD_GRAIN));
-        let wanted_warps = WARPS_PER_MULTIPROCESSOR * work.gpu.card.multiprocessors / slices.max(1);
+        let (offset, padded_dim) = (layout.head_offset(0, op.cache_layer, 0), head_dim.next_multiple_of(HEAD_GRAIN));
         let cache = CacheLayer {
-            keys: layout.keys as u64,
-            values: layout.values as u64,
+            keys: (offset + layout.keys) as u64,
+            values: (offset + layout.values) as u64,
             block_bytes: layout.head_offset(1, 0, 0) as u64,
             head_bytes: layout.head_bytes as u32,
-            heads: heads as u32,
+            heads: op.heads as u32,
             kv_heads: kv_heads as u32,
             head_dim: head_dim as u32,
             padded_dim: padded_dim as u32,
             is_f32: (dtype == KvDtype::F32).into(),
         };
-        let queries = work.rows(heads * padded_dim)?;
-        let partials = work.zeroed(4 * wanted_warps * tiling.tile_queries * (padded_dim + 2))?;
-        let arguments = Arguments { queries, tokens: work.step, partials, cache, ..Arguments::zeroed() };
-        let (attend, merge) = (work.gpu.kernel(variant)?, work.gpu.kernel(Variant::Merge)?);
-        Ok(Self { attend, merge, slices, wanted_warps, layout, arguments })
+        let wanted_warps = WARPS_PER_MULTIPROCESSOR * work.gpu.card.multiprocessors / slices;
+        let output = work.buffer(op.output)?;
+        let merger = Merger::new(work, output, op.heads, CHUNK, (wanted_warps, tiling.tile_queries))?;
+        let queries = work.scratch_rows("padded queries", op.heads * padded_dim)?;
+        let arguments = Arguments { queries, tokens: work.step, cache, scale: op.scale, ..Arguments::zeroed() };
+        Ok(Self { attend: work.gpu.kernel(variant)?, merger, slices, arguments })
     }
 
-    /// The same, for one layer.
-    pub fn for_layer(mut self, op: &Attention, output: Rows) -> Self {
-        let offset = self.layout.head_offset(0, op.cache_layer, 0) as u64;
-        self.arguments.cache.keys += offset;
-        self.arguments.cache.values += offset;
-        (self.arguments.output, self.arguments.scale) = (output, op.scale);
-        self
+    /// The epilogue that puts them there.
+    pub fn feeding(&self, work: &Workspace) -> EpilogueArguments {
+        let Arguments { queries, cache, .. } = self.arguments;
+        EpilogueArguments::new(work, Finish::RotateAndAppend(cache), queries)
     }
+}
 
-    /// Where it expects its queries, and its keys and values.
-    pub fn inputs(&self) -> (Rows, CacheLayer) {
-        (self.arguments.queries, self.arguments.cache)
+impl Operation for Attender {
+    fn record(&self, shape: Shape, commands: &mut Vec<Command>) {
+        let (tiles, kv_heads) = (shape.query_tiles, self.arguments.cache.kv_heads as usize);
+        self.merger.record(shape.rows, tiles * kv_heads, commands, |partials, splits| {
+            let (tile_count, grid) = (tiles as u32, [(tiles * splits).div_ceil(WARPS), kv_heads, self.slices]);
+            let tiles = self.arguments.tokens + shape.tiles_offset();
+            self.attend.launch(grid, 32 * WARPS as u32, &Arguments { tiles, tile_count, partials, ..self.arguments })
+        });
     }
+}
 
-    pub fn record(&self, shape: Shape, commands: &mut Vec<Command>) {
-        let (tiles, kv_heads) = (shape.query_tiles, self.layout.shape.kv_heads);
-        let splits = (self.wanted_warps / (tiles * kv_heads)).clamp(1, MAX_SPLITS);
-        let arguments = Arguments {
-            tiles: self.arguments.tokens + shape.tiles_offset(),
-            tile_count: tiles as u32,
-            splits: splits as u32,
-            ..self.arguments
-        };
-        let threads = 32 * WARPS as u32;
-        commands.push(self.attend.launch(
-            [(tiles * splits).div_ceil(WARPS), kv_heads, self.slices],
-            threads,
-            &arguments,
-        ));
-        if splits > 1 {
-            commands.push(self.merge.launch([arguments.cache.heads as usize, shape.rows, 1], threads, &arguments));
-        }
-    }
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct AppendArguments {
+    qkv: Rows,
+    epilogue: EpilogueArguments,
+}
+
+/// Feeds attention from a buffer.
+pub(super) fn append(work: &mut Workspace, op: &Attention, attender: &Attender) -> Result<impl Operation + use<>> {
+    let arguments = AppendArguments { qkv: work.buffer(op.qkv)?, epilogue: attender.feeding(work) };
+    work.per_row(Variant::Append, op.heads + 2 * attender.arguments.cache.kv_heads as usize, 32, arguments)
 }

@@ -79,6 +79,9 @@ pub(crate) trait Device: Send {
 
     unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
 
+    /// The two ranges must not overlap.
+    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()>;
+
     /// Compiles a kernel for this device.
     fn load(&mut self, variant: &Variant) -> Result<Kernel>;
 

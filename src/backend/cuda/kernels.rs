@@ -1,6 +1,7 @@
 //! The kernels' sources, and the variants that are compiled from them.
 
 use crate::Dtype;
+use crate::plan::MAX_STREAMS;
 
 macro_rules! sources {
     ($($name:literal),+) => {
@@ -9,23 +10,46 @@ macro_rules! sources {
 }
 
 /// Every file, by the name under which others include it.
-pub(super) const SOURCES: [(&str, &str); 19] = sources!(
+pub(super) const SOURCES: [(&str, &str); 42] = sources!(
+    "append.cu",
     "attend_bf16.cu",
     "attend_f32.cu",
     "attention.cuh",
+    "best.cuh",
+    "blend.cu",
     "cache.cuh",
+    "combine.cu",
     "common.cuh",
+    "delta.cu",
     "embed.cu",
+    "emit.cu",
     "encode.cu",
     "epilogue.cuh",
     "finish.cu",
     "formats.cuh",
+    "gate.cuh",
     "greedy.cu",
+    "grouped.cu",
+    "grouping.cuh",
+    "history.cuh",
+    "hyper_read.cu",
+    "index.cuh",
+    "index_choice.cu",
+    "index_keys.cu",
+    "index_scores.cu",
     "inputs.cuh",
     "intrinsics.cuh",
     "keep.cu",
+    "latent.cuh",
+    "latent_bf16.cu",
+    "latent_f32.cu",
+    "latent_rotary.cu",
     "merge.cu",
+    "partials.cuh",
+    "pipeline.cuh",
     "product.cu",
+    "route.cu",
+    "streams.cu",
     "sums.cuh",
     "turns.cu",
     "widen.cu"
@@ -39,13 +63,31 @@ pub(super) const GRAIN: usize = 64;
 pub(super) const BLOCK: usize = 256;
 /// The shared memory in which a product can encode a single token for itself.
 pub(super) const FUSED_BYTES: usize = 32 << 10;
+/// The same for a grouped product, which has other uses for it too.
+pub(super) const GROUPED_FUSED_BYTES: usize = 16 << 10;
+/// The most experts of a layer, and sources of a blend, that shared memory has room for.
+pub(super) const MAX_EXPERTS: usize = 4096;
+pub(super) const MAX_SOURCES: usize = 2048;
+/// The heads, and the components of their results, that a warp of latent attention takes in `f32`.
+pub(super) const LATENT_F32_HEADS: usize = 4;
+pub(super) const LATENT_F32_SLICE: usize = 512;
 
 /// How a matrix is kept on the device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Format {
+    /// BF16, F16 or F32.
     Stored(Dtype),
+    /// NVFP4, MXFP4 or FP8.
+    Coded(Dtype),
     Q8,
     Q4,
+}
+
+impl Format {
+    /// Whether its columns have factors, and its inputs are rotated.
+    pub fn is_rotated(self) -> bool {
+        matches!(self, Self::Q8 | Self::Q4)
+    }
 }
 
 /// What activations are rounded to for a product.
@@ -67,15 +109,30 @@ impl Number {
 /// A kernel with its compile-time choices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Variant {
+    Append,
     AttendBf16 { head: usize, slice: usize },
     AttendF32 { slice: usize },
+    Blend,
+    Combine,
+    Delta { head: usize },
     Embed(Format),
+    Emit,
     Encode(Number),
     Finish,
     Greedy,
+    Grouped { format: Format, number: Number, tokens: usize },
+    HyperRead,
+    IndexChoice,
+    IndexKeys,
+    IndexScores,
     Keep,
+    LatentBf16 { width: usize, rank: usize },
+    LatentF32,
+    LatentRotary,
     Merge,
     Product { format: Format, number: Number, tokens: usize },
+    Route,
+    Streams,
     Turns,
     Widen(Format, Dtype),
 }
@@ -85,6 +142,7 @@ impl Variant {
     pub fn source(&self) -> String {
         let format_type = |format| match format {
             Format::Stored(dtype) => format!("#define FORMAT Stored<{dtype:?}>\n"),
+            Format::Coded(dtype) => format!("#define FORMAT {dtype:?}\n"),
             quantised => format!("#define FORMAT {quantised:?}\n"),
         };
         let number_type = |number| match number {
@@ -92,19 +150,36 @@ impl Variant {
             Number::I8 => "#define NUMBER I8\n".into(),
         };
         let size = |name, value| format!("constexpr unsigned {name} = {value};\n");
+        let product = |format, number, tokens, fused_bytes| {
+            vec![format_type(format), number_type(number), size("TOKENS", tokens), size("FUSED_BYTES", fused_bytes)]
+        };
         let (file, choices) = match *self {
+            Self::Append => ("append", vec![]),
             Self::AttendBf16 { head, slice } => ("attend_bf16", vec![size("HEAD", head), size("SLICE", slice)]),
             Self::AttendF32 { slice } => ("attend_f32", vec![size("SLICE", slice)]),
+            Self::Blend => ("blend", vec![size("MAX_SOURCES", MAX_SOURCES)]),
+            Self::Combine => ("combine", vec![]),
+            Self::Delta { head } => ("delta", vec![size("HEAD", head)]),
             Self::Embed(format) => ("embed", vec![format_type(format)]),
+            Self::Emit => ("emit", vec![]),
             Self::Encode(number) => ("encode", vec![number_type(number)]),
             Self::Finish => ("finish", vec![]),
             Self::Greedy => ("greedy", vec![]),
-            Self::Keep => ("keep", vec![]),
-            Self::Merge => ("merge", vec![]),
-            Self::Product { format, number, tokens } => {
-                let sizes = size("TOKENS", tokens) + &size("FUSED_BYTES", FUSED_BYTES);
-                ("product", vec![format_type(format), number_type(number), sizes])
+            Self::Grouped { format, number, tokens } => {
+                ("grouped", product(format, number, tokens, GROUPED_FUSED_BYTES))
             }
+            Self::HyperRead => ("hyper_read", vec![size("MAX_STREAMS", MAX_STREAMS)]),
+            Self::IndexChoice => ("index_choice", vec![]),
+            Self::IndexKeys => ("index_keys", vec![]),
+            Self::IndexScores => ("index_scores", vec![]),
+            Self::Keep => ("keep", vec![]),
+            Self::LatentBf16 { width, rank } => ("latent_bf16", vec![size("WIDTH", width), size("RANK", rank)]),
+            Self::LatentF32 => ("latent_f32", vec![size("HEADS", LATENT_F32_HEADS), size("SLICE", LATENT_F32_SLICE)]),
+            Self::LatentRotary => ("latent_rotary", vec![]),
+            Self::Merge => ("merge", vec![]),
+            Self::Product { format, number, tokens } => ("product", product(format, number, tokens, FUSED_BYTES)),
+            Self::Route => ("route", vec![size("MAX_EXPERTS", MAX_EXPERTS)]),
+            Self::Streams => ("streams", vec![size("MAX_STREAMS", MAX_STREAMS)]),
             Self::Turns => ("turns", vec![]),
             Self::Widen(format, dtype) => ("widen", vec![format_type(format), number_type(Number::Float(dtype))]),
         };

@@ -125,6 +125,13 @@ impl Memory for Buffer {
         Buffer::write(self, offset, bytes)
     }
 
+    fn copy_from(&mut self, source: &dyn Memory, bytes: usize) -> Result<()> {
+        let (from, to) = (Self::of(source).at(0, bytes)?, self.at(0, bytes)?);
+        let mut device = self.gpu.device.lock();
+        // SAFETY: each range lies in its own buffer, and the copy has ended before either is given back.
+        unsafe { device.copy(from, to, bytes) }.and(device.finish())
+    }
+
     fn most_likely(&self, count: usize) -> Result<Option<u32>> {
         let (logits, keys) = (self.at(0, count.saturating_mul(4))?, self.gpu.greedy_keys);
         let arguments = GreedyArguments { logits, keys, count: count as u32, unused: 0 };

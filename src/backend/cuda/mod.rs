@@ -1,15 +1,29 @@
 //! The CUDA back end. It lowers a plan to kernel launches and dense products, and hands them to a [`Device`].
 
 mod attention;
+mod delta;
 mod device;
 mod driver;
+mod epilogue;
+mod experts;
+mod graphs;
+mod grouped;
+mod history;
+mod indexer;
+mod inputs;
 mod kernels;
+mod latent;
 mod linear;
+mod lowering;
 mod memory;
+mod packing;
+mod partials;
 mod program;
+mod residual;
 mod rows;
 mod step;
 mod weights;
+mod workspace;
 
 use std::sync::Arc;
 
@@ -17,12 +31,13 @@ use device::Device;
 pub(crate) use driver::open_card;
 use memory::Gpu;
 use program::CudaProgram;
+use weights::DeviceWeights;
 
 use super::cpu::Quantiser;
-use super::{Backend, Program, Progress};
+use super::{Backend, Program, Progress, WeightBytes};
 use crate::memory::Allocator;
 use crate::plan::Plan;
-use crate::{ModelOptions, Result, Weights};
+use crate::{KvDtype, ModelOptions, Precision, Result, Weights};
 
 pub(crate) struct Cuda {
     gpu: Arc<Gpu>,
@@ -44,13 +59,23 @@ impl Backend for Cuda {
         &self.gpu
     }
 
+    fn measure(&self, plan: &Plan, options: ModelOptions) -> Result<(WeightBytes, KvDtype)> {
+        lowering::check_supported(plan)?;
+        Ok((WeightBytes::of(plan, |index| weights::packed_bytes(&plan.matrices[index], options)), kv_dtype(options)))
+    }
+
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
-        program::check_supported(plan)?;
+        lowering::check_supported(plan)?;
         let (quantised, done) = match options.weights {
             Weights::Stored => (None, 0.0),
             weights => (Some(self.quantiser.quantise(plan, weights, &mut |share| progress(0.75 * share))?), 0.75),
         };
         let progress = &mut |share| progress(done + (1.0 - done) * share);
-        Ok(Box::new(CudaProgram::new(&self.gpu, plan, options, quantised.as_ref(), progress)?))
+        let weights = DeviceWeights::upload(&self.gpu, plan, options, quantised.as_ref(), progress)?;
+        Ok(Box::new(CudaProgram::new(&self.gpu, plan, weights.into(), kv_dtype(options))?))
     }
+}
+
+fn kv_dtype(options: ModelOptions) -> KvDtype {
+    if options.precision == Precision::Exact { KvDtype::F32 } else { KvDtype::Bf16 }
 }

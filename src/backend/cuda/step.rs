@@ -2,10 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::device::Address;
+use super::device::{Address, Command};
 use super::memory::Buffer;
 use crate::Result;
 use crate::backend::{Span, output_rows};
+use crate::error::ensure;
 
 /// The most tokens in a step: enough for dense products to run near the card's peak.
 pub(super) const STEP_TOKENS: usize = 1024;
@@ -15,11 +16,17 @@ pub(super) const STEP_TOKENS: usize = 1024;
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Token {
     cache: Address,
+    latents: Address,
+    state_before: Address,
+    state_after: Address,
     id: u32,
     position: u32,
     /// This and the next belong to the row of this index among those whose output is wanted.
     output: Address,
     source_row: u32,
+    /// This and the next belong to the span of this index.
+    first_row: u32,
+    rows: u32,
     unused: u32,
 }
 
@@ -31,22 +38,34 @@ struct QueryTile {
     count: u32,
 }
 
-/// How attention cuts a step's queries.
+/// How attention and indexers cut a step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Tiling {
     /// Query heads for each key head.
     pub group: usize,
     /// The most queries in a tile.
     pub tile_queries: usize,
+    /// The fewest tokens in a pool of an indexer, if there is one.
+    pub pool_tokens: Option<usize>,
+    /// How many scores of pools there is room for.
+    pub most_scores: usize,
 }
 
 /// All that a step's commands depend on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
     pub rows: usize,
+    pub spans: usize,
     /// Rows whose output is wanted.
     pub kept: usize,
     pub query_tiles: usize,
+    /// Rows whose pools are scored at once. It changes only when a context doubles, and then seldom.
+    pub scored_rows: usize,
+}
+
+/// Something that a step does on the device.
+pub(super) trait Operation: Send + Sync {
+    fn record(&self, shape: Shape, commands: &mut Vec<Command>);
 }
 
 impl Shape {
@@ -62,6 +81,13 @@ impl Tiling {
         STEP_TOKENS * (size_of::<Token>() + self.group.div_ceil(self.tile_queries) * size_of::<QueryTile>())
     }
 
+    fn scored_rows(self, spans: &[Span]) -> Result<usize> {
+        let longest = spans.iter().map(|span| span.position + span.tokens.len()).max().unwrap_or(0);
+        let pools = self.pool_tokens.map_or(1, |tokens| (longest / tokens).next_power_of_two());
+        ensure!(pools <= self.most_scores, Unsupported, "this card has no room to index a context of {longest} tokens");
+        Ok(self.most_scores / pools)
+    }
+
     /// Describes a step whose output rows have `output_width` values.
     pub fn describe(self, spans: &[Span], output_width: usize) -> Result<(Shape, Vec<u8>)> {
         let (mut tokens, mut tiles, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
@@ -71,9 +97,14 @@ impl Tiling {
                 first: first as u32,
                 count: self.tile_queries.min(queries.end - first) as u32,
             }));
-            let cache = Buffer::of(span.kv).address;
+            let mut shared = Token { cache: Buffer::of(span.kv).address, ..Token::zeroed() };
+            if let Some(state) = &span.state {
+                shared.latents = Buffer::of(state.latents).address;
+                shared.state_after = Buffer::of(state.recurrent).address;
+                shared.state_before = Buffer::of(state.start.as_deref().unwrap_or(state.recurrent)).address;
+            }
             let rows = span.tokens.iter().zip(span.position as u32..);
-            tokens.extend(rows.map(|(&id, position)| Token { cache, id, position, ..Token::zeroed() }));
+            tokens.extend(rows.map(|(&id, position)| Token { id, position, ..shared }));
             for row in 0..span.outputs {
                 outputs.push(Buffer::of(span.output).at(4 * row * output_width, 4 * output_width)?);
             }
@@ -81,7 +112,13 @@ impl Tiling {
         for ((token, &output), source_row) in tokens.iter_mut().zip(&outputs).zip(output_rows(spans)) {
             (token.output, token.source_row) = (output, source_row as u32);
         }
-        let shape = Shape { rows: tokens.len(), kept: outputs.len(), query_tiles: tiles.len() };
+        let mut first_row = 0;
+        for (token, span) in tokens.iter_mut().zip(spans) {
+            (token.first_row, token.rows) = (first_row, span.tokens.len() as u32);
+            first_row += token.rows;
+        }
+        let (rows, scored_rows) = (tokens.len(), self.scored_rows(spans)?.min(tokens.len()));
+        let shape = Shape { rows, spans: spans.len(), kept: outputs.len(), query_tiles: tiles.len(), scored_rows };
         Ok((shape, [bytemuck::cast_slice(&tokens), bytemuck::cast_slice::<_, u8>(&tiles)].concat()))
     }
 }

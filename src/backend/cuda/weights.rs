@@ -1,18 +1,21 @@
-//! Puts matrices on the device, in the layouts that `kernels/formats.cuh` describes.
+//! Puts a plan's matrices on the device.
 
+use std::ops::Index;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use half::f16;
-use half::slice::HalfFloatSliceExt;
+use bytemuck::{Pod, Zeroable};
 
 use super::device::Address;
-use super::kernels::{BLOCK, Format, GRAIN, TILE};
+use super::kernels::{Format, GRAIN, TILE};
 use super::memory::{Buffer, Gpu};
-use crate::backend::cpu::{Quantised, QuantisedRow};
-use crate::plan::{Matrix, MatrixId, Plan};
-use crate::{Dtype, Result, Weights};
+use super::packing::{self, Piece};
+use crate::backend::Progress;
+use crate::backend::cpu::Quantised;
+use crate::plan::{Attention, Epilogue, Matrix, MatrixId, Norm, Op, Plan};
+use crate::{ModelOptions, Precision, Result, Weights};
 
+/// What cuBLASLt likes best.
+const ALIGNMENT: usize = 256;
 /// Roughly how much is packed on the host for one copy.
 const PIECE_BYTES: usize = 8 << 20;
 
@@ -31,6 +34,30 @@ pub(super) enum RowOrder {
 }
 
 impl RowOrder {
+    pub fn of(epilogue: Epilogue) -> Self {
+        if epilogue.is_gated() { Self::Gated } else { Self::Plain }
+    }
+
+    /// For the product that feeds `op`.
+    pub fn feeding(plan: &Plan, op: &Attention) -> Self {
+        let (heads, head_dim) = (op.heads + plan.kv.kv_heads, plan.kv.head_dim);
+        Self::Rotary { heads, head_dim, pairs: plan.rotary.frequencies.len() }
+    }
+
+    /// The one that suits each of a plan's matrices.
+    fn of_matrices(plan: &Plan) -> Vec<Self> {
+        let mut orders = vec![Self::Plain; plan.matrices.len()];
+        for pair in plan.ops.windows(2) {
+            if let [Op::Linear(linear), Op::Attention(op)] = pair {
+                orders[linear.matrix.0] = if linear.output == op.qkv { Self::feeding(plan, op) } else { Self::Plain };
+            }
+        }
+        let experts = plan.mixtures().flat_map(|op| &op.experts).map(|expert| expert.gate_up);
+        let gated = plan.linears().filter(|op| op.epilogue.is_gated()).map(|op| op.matrix);
+        gated.chain(experts).for_each(|id| orders[id.0] = Self::Gated);
+        orders
+    }
+
     /// Which of `rows` rows is stored at each place, up to a whole tile.
     pub fn sources(self, rows: usize) -> Vec<Option<usize>> {
         let source = |place: usize| match self {
@@ -48,116 +75,115 @@ impl RowOrder {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct MatrixArguments {
     pub data: Address,
-    scales: Address,
-    tiles: u32,
-    columns: u32,
+    pub scales: Address,
+    pub tiles: u32,
+    pub columns: u32,
 }
 
-/// A matrix on the device.
+/// A matrix on the device: all its tiles, then their scales.
 pub(super) struct DeviceMatrix {
     pub format: Format,
+    pub precision: Precision,
+    pub order: RowOrder,
     pub tiles: usize,
     /// Padded to whole grains.
     pub columns: usize,
-    /// What each column's inputs must be multiplied by: zero for the padding.
-    pub factors: Vec<f32>,
-    /// All tiles, then their scales.
-    pub buffer: Buffer,
+    /// What each column was divided by, if it was.
+    pub factors: Option<Vec<f32>>,
+    address: Address,
 }
 
 impl DeviceMatrix {
-    /// `quantised` is there unless the weights are kept as stored.
-    pub fn upload(
-        gpu: &Arc<Gpu>,
-        plan: &Plan,
-        (id, order): (MatrixId, RowOrder),
-        weights: Weights,
-        quantised: Option<&Quantised>,
-    ) -> Result<Self> {
-        let matrix = &plan.matrices[id.0];
+    /// Its sizes and format, before it has a place.
+    fn planned(matrix: &Matrix, options: ModelOptions) -> Self {
+        let ModelOptions { weights, precision, .. } = matrix.options(options);
         let format = match weights {
+            Weights::Stored if matrix.dtype().is_coded() => Format::Coded(matrix.dtype()),
             Weights::Stored => Format::Stored(matrix.dtype()),
             Weights::Q8 => Format::Q8,
             Weights::Q4 => Format::Q4,
         };
-        let (sources, columns) = (order.sources(matrix.rows()), matrix.columns().next_multiple_of(GRAIN));
-        let (tiles, tile_bytes) = (sources.len() / TILE, tile_bytes(format, columns));
-        let blocks = if quantised.is_some() { columns.div_ceil(BLOCK) } else { 0 };
-        let buffer = gpu.zeroed(tiles * (tile_bytes + 2 * TILE * blocks)).map_err(|error| error.context(matrix))?;
+        let (tiles, columns) = (matrix.rows().div_ceil(TILE), matrix.columns().next_multiple_of(GRAIN));
+        Self { format, precision, order: RowOrder::Plain, tiles, columns, factors: None, address: 0 }
+    }
 
-        let quantised_rows = quantised.map_or(Vec::new(), |quantised| quantised.rows(id, matrix.rows()));
-        let (mut piece, mut scales, mut written) = (Vec::new(), Vec::new(), 0);
-        for sources in sources.chunks(PIECE_BYTES.div_ceil(tile_bytes) * TILE) {
-            piece.clear();
-            for tile in sources.as_chunks::<TILE>().0 {
-                if let Format::Stored(dtype) = format {
-                    pack_stored(matrix, tile, dtype, columns, &mut piece)?;
-                } else {
-                    // Padding repeats a row, and its products are dropped.
-                    let rows = tile.map(|source| quantised_rows[source.unwrap_or(0)]);
-                    (0..columns / GRAIN).for_each(|grain| pack_grain(&rows, format, grain, &mut piece));
-                    scales.extend((0..blocks).flat_map(|block| rows.map(|row| row.scale(block))));
-                }
-            }
-            buffer.write(written, &piece)?;
-            written += piece.len();
-        }
-        buffer.write(written, &scales)?;
+    fn tile_bytes(&self) -> usize {
+        packing::tile_bytes(self.format, self.columns)
+    }
 
-        let mut factors = quantised.map_or_else(|| vec![1.0; columns], |quantised| quantised.factors(id).to_vec());
-        factors[matrix.columns()..].fill(0.0);
-        Ok(Self { format, tiles, columns, factors, buffer })
+    pub fn bytes(&self) -> usize {
+        self.tiles * (self.tile_bytes() + packing::scale_bytes(self.format, self.columns))
     }
 
     pub fn arguments(&self) -> MatrixArguments {
-        let data = self.buffer.address;
-        let scales = data + (self.tiles * tile_bytes(self.format, self.columns)) as Address;
-        MatrixArguments { data, scales, tiles: self.tiles as u32, columns: self.columns as u32 }
+        let scales = self.address + (self.tiles * self.tile_bytes()) as Address;
+        MatrixArguments { data: self.address, scales, tiles: self.tiles as u32, columns: self.columns as u32 }
+    }
+
+    /// What each column's inputs must be multiplied by.
+    pub fn input_factors(&self, norm: Option<&Norm>) -> Vec<f32> {
+        let mut factors = self.factors.clone().unwrap_or_else(|| vec![1.0; self.columns]);
+        let gains = norm.iter().flat_map(|norm| norm.gain.iter());
+        factors.iter_mut().zip(gains).for_each(|(factor, gain)| *factor *= gain);
+        factors
+    }
+
+    fn fill(&mut self, arena: &Buffer, plan: &Plan, id: MatrixId, quantised: Option<&Quantised>) -> Result<()> {
+        let (matrix, quantised) = (&plan.matrices[id.0], quantised.filter(|_| self.format.is_rotated()));
+        self.factors = quantised.map(|quantised| quantised.factors(id).to_vec());
+        let quantised_rows = quantised.map_or(Vec::new(), |quantised| quantised.rows(id, matrix.rows()));
+        let (mut scales, mut offset) = (Vec::new(), (self.address - arena.address) as usize);
+        for rows in self.order.sources(matrix.rows()).chunks(PIECE_BYTES.div_ceil(self.tile_bytes()) * TILE) {
+            let piece = Piece { matrix, rows, columns: self.columns };
+            let tiles = match self.format {
+                Format::Stored(dtype) => piece.stored(dtype)?,
+                Format::Coded(dtype) => piece.coded(dtype, &mut scales)?,
+                Format::Q8 | Format::Q4 => piece.quantised(self.format, &quantised_rows, &mut scales),
+            };
+            arena.write(offset, &tiles)?;
+            offset += tiles.len();
+        }
+        arena.write(offset, &scales)
     }
 }
 
-fn tile_bytes(format: Format, columns: usize) -> usize {
-    match format {
-        Format::Stored(dtype) => TILE * columns * dtype.bytes(),
-        Format::Q8 => TILE * columns,
-        Format::Q4 => TILE * columns / GRAIN * (GRAIN / 2 + 2),
+pub(super) fn packed_bytes(matrix: &Matrix, options: ModelOptions) -> usize {
+    DeviceMatrix::planned(matrix, options).bytes()
+}
+
+/// All of a plan's matrices. They share one allocation, since the driver rounds each up, by as much as an expert.
+pub(super) struct DeviceWeights {
+    matrices: Vec<DeviceMatrix>,
+    _arena: Buffer,
+}
+
+impl DeviceWeights {
+    /// `quantised` is there unless the weights are kept as stored.
+    pub fn upload(
+        gpu: &Arc<Gpu>,
+        plan: &Plan,
+        options: ModelOptions,
+        quantised: Option<&Quantised>,
+        progress: Progress,
+    ) -> Result<Self> {
+        let mut matrices: Vec<_> = plan.matrices.iter().map(|matrix| DeviceMatrix::planned(matrix, options)).collect();
+        let room = |matrix: &DeviceMatrix| matrix.bytes().next_multiple_of(ALIGNMENT);
+        let arena = gpu.zeroed(matrices.iter().map(room).sum()).map_err(|error| error.context("the packed weights"))?;
+        let mut offset = 0;
+        for (index, (matrix, order)) in matrices.iter_mut().zip(RowOrder::of_matrices(plan)).enumerate() {
+            (matrix.address, matrix.order) = (arena.address + offset as Address, order);
+            matrix.fill(&arena, plan, MatrixId(index), quantised)?;
+            offset += room(matrix);
+            progress(offset as f32 / arena.bytes as f32)?;
+        }
+        Ok(Self { matrices, _arena: arena })
     }
 }
 
-fn pack_stored(matrix: &Matrix, rows: &[Option<usize>], dtype: Dtype, columns: usize, out: &mut Vec<u8>) -> Result<()> {
-    let (mut values, mut halves) = (vec![0.0; columns], vec![0u16; columns]);
-    for &row in rows {
-        match row {
-            Some(row) => matrix.read_rows(row..row + 1, &mut values)?,
-            None => values.fill(0.0),
-        }
-        match dtype {
-            // The values were BF16, so nothing is cut off.
-            Dtype::Bf16 => {
-                halves.iter_mut().zip(&values).for_each(|(half, value)| *half = (value.to_bits() >> 16) as u16)
-            }
-            Dtype::F16 => cast_slice_mut::<_, f16>(&mut halves).convert_from_f32_slice(&values),
-            _ => (),
-        }
-        out.extend_from_slice(if dtype == Dtype::F32 { cast_slice(&values) } else { cast_slice(&halves) });
-    }
-    Ok(())
-}
+impl Index<MatrixId> for DeviceWeights {
+    type Output = DeviceMatrix;
 
-fn pack_grain(rows: &[QuantisedRow; TILE], format: Format, grain: usize, out: &mut Vec<u8>) {
-    // Each lane's pair of rows, and its two octets of the grain.
-    let lanes = rows.as_chunks::<2>().0.iter().flat_map(|pair| (0..4).map(move |octet| (pair, [octet, octet + 4])));
-    if format == Format::Q8 {
-        for row in 0..2 {
-            for (pair, octets) in lanes.clone() {
-                let words = octets.map(|octet| [0, 1].map(|word| pair[row].q8_weights(16 * grain + 2 * octet + word)));
-                out.extend_from_slice(bytemuck::bytes_of(&words));
-            }
-        }
-    } else {
-        for (pair, octets) in lanes {
-            out.extend_from_slice(bytemuck::bytes_of(&pair.map(|row| octets.map(|octet| row.q4_codes(grain, octet)))));
-        }
-        out.extend(rows.iter().flat_map(|row| row.q4_grids(grain)));
+    fn index(&self, id: MatrixId) -> &DeviceMatrix {
+        &self.matrices[id.0]
     }
 }

@@ -51,6 +51,7 @@ struct Counters {
     long failure_countdown;
     // This many captures end as if another thread had waited for the whole device.
     long captures_to_spoil;
+    long live_graphs;
 } counters;
 
 constexpr size_t PAGE = 4096;
@@ -141,6 +142,10 @@ Status cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t size, Stream* str
     });
 }
 
+Status cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t size, Stream* stream) {
+    return in_context([&] { return enqueue(stream, [=] { memcpy(to, from, size); }); });
+}
+
 Status cuStreamCreate(Stream** stream, unsigned) { return in_context([&] { return *stream = new Stream, SUCCESS; }); }
 Status cuStreamDestroy_v2(Stream* stream) { return in_context([&] { return delete stream, SUCCESS; }); }
 
@@ -216,7 +221,7 @@ Status cuStreamEndCapture(Stream* stream, Work** graph) {
 }
 
 Status cuGraphInstantiateWithFlags(Work** executable, Work* graph, unsigned long long) {
-    return in_context([&] { return *executable = new Work(*graph), SUCCESS; });
+    return in_context([&] { return *executable = new Work(*graph), counters.live_graphs++, SUCCESS; });
 }
 
 Status cuGraphLaunch(Work* executable, Stream* stream) {
@@ -228,5 +233,8 @@ Status cuGraphLaunch(Work* executable, Stream* stream) {
 }
 
 Status cuGraphDestroy(Work* graph) { return in_context([&] { return delete graph, SUCCESS; }); }
-Status cuGraphExecDestroy(Work* executable) { return cuGraphDestroy(executable); }
+
+Status cuGraphExecDestroy(Work* executable) {
+    return in_context([&] { return delete executable, counters.live_graphs--, SUCCESS; });
+}
 }

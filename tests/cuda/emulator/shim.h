@@ -11,7 +11,7 @@
     constexpr u32 LAUNCH_BOUND = threads;                                                                              \
     static void kernel
 
-extern "C" float expf(float), sqrtf(float), sinf(float), cosf(float), fabsf(float);
+extern "C" float expf(float), sqrtf(float), sinf(float), cosf(float), fabsf(float), tanhf(float), log1pf(float);
 DEVICE float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 
 DEVICE void sync_block() { fibers::stop(fibers::Stop::BLOCK_BARRIER); }
@@ -27,10 +27,49 @@ DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float fast_exp(float value) { return expf(value); }
 DEVICE int round_to_int(float value) { return value != value ? 0 : int(__builtin_rintf(value)); }
+DEVICE u32 count_up(u32* count) { return (*count)++; }
 DEVICE Words load_streaming(const void* address) { return *static_cast<const Words*>(address); }
 DEVICE u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 DEVICE u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 DEVICE float widen_f16(u16 bits) { return from_f16(bits); }
+
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+    return pack_bf16(from_bf16(u16(a)) * from_bf16(u16(b)), from_bf16(u16(a >> 16)) * from_bf16(u16(b >> 16)));
+}
+
+// A copy spoils its target at once, and lands only when it is awaited.
+struct Copies {
+    u32 count;
+    struct {
+        Words *to, words;
+    } pending[8];
+};
+static Copies copies[fibers::MAX_THREADS];
+
+DEVICE void start_copy(Words* to, const void* from) {
+    Copies& own = copies[threadIdx.x];
+    own.pending[own.count++] = {to, load_streaming(from)};
+    *to = {{~0u, ~0u, ~0u, ~0u}};
+}
+DEVICE void await_copies() {
+    for (Copies& own = copies[threadIdx.x]; own.count > 0; own.count--) {
+        *own.pending[own.count - 1].to = own.pending[own.count - 1].words;
+    }
+}
+
+template <bool TRANSPOSED> Words gather_matrices(const Words* row) {
+    using Rows = Pack<u16, 8>[32];
+    const u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    const Rows& rows = fibers::exchange<Rows>([&](Rows& all) { all[lane] = __builtin_bit_cast(Pack<u16, 8>, *row); });
+    Words w = {};
+    for (u32 i = 0; i < 8; i++) {
+        const u32 first = i / 2 * 8, other = 2 * t + i % 2;
+        w.at[i / 2] |= u32(TRANSPOSED ? rows[first + other].at[g] : rows[first + g].at[other]) << i % 2 * 16;
+    }
+    return w;
+}
+DEVICE Words load_matrices(const Words* row) { return gather_matrices<false>(row); }
+DEVICE Words load_transposed_matrices(const Words* row) { return gather_matrices<true>(row); }
 
 // The fragments of PTX's m16n8k16 (two values in a word) and m16n8k32 (four).
 template <u32 PER_WORD, class Sum, class Decode> void mma(Sum (&c)[4], Words a, u32 b0, u32 b1, Decode decode) {

@@ -127,6 +127,11 @@ impl Device for Driver {
         self.call("copying from the device", copy).and(self.finish())
     }
 
+    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call("copying on the device", || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream) })
+    }
+
     fn load(&mut self, variant: &Variant) -> Result<Kernel> {
         let (cubin, mut module, mut function) = (self.compiler.cubin(variant)?, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the image is a whole cubin, and the module is unloaded only while nothing of it is in use.

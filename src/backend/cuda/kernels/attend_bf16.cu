@@ -31,7 +31,7 @@ KERNEL(WARPS * WARP, 2)(const Arguments a) {
     }
     float sums[SLICE / 8][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, weight[2] = {};
 
-    for (u32 start = split * CHUNK; start <= last; start += a.splits * CHUNK) {
+    for (u32 start = split * CHUNK; start <= last; start += a.partials.splits * CHUNK) {
         const u16* keys = a.cache.bf16_key(cache, blockIdx.y, start, 0) + (g / 2 * 8 + g % 2) * 32 + 8 * t;
         float scores[4][4] = {};
         const auto score = [&](u32 piece, Words upper, Words lower) {

@@ -15,7 +15,7 @@ KERNEL(WARPS * WARP, 1)(const Arguments a) {
     u8* cache = a.tokens[q.row].cache;
 
     float sums[SLICE / WARP] = {}, peak = NO_PEAK, weight = 0;
-    for (u32 start = split * CHUNK; start <= q.position; start += a.splits * CHUNK) {
+    for (u32 start = split * CHUNK; start <= q.position; start += a.partials.splits * CHUNK) {
         const u32 count = least(CHUNK, q.position + 1 - start);
         float score = minus_infinity();
         if (lane < count) {

@@ -3,10 +3,9 @@
 // split. Decode has few, so it takes many splits and merges them, and its grid does not depend on the positions.
 #pragma once
 #include "cache.cuh"
+#include "partials.cuh"
 
 constexpr u32 WARPS = 4;
-// Below any score but finite, so that a query that has seen no key yet makes no NaN.
-constexpr float NO_PEAK = -3e38f;
 
 // Queries of one sequence, numbered by row of the step and then by head within the group.
 struct QueryTile {
@@ -18,42 +17,26 @@ struct Query {
 };
 
 struct Arguments {
-    Rows queries, output;
+    Rows queries;
     const Token* tokens;
     const QueryTile* tiles;
-    // For each row, head and split: weighted sums of values, then the peak score and the sum of weights.
-    float* partials;
+    Partials partials;
     CacheLayer cache;
-    u32 tile_count, splits;
+    u32 tile_count;
     float scale;
-    u32 unused;
 
     // The last tiles have the longest contexts, so they go first. Neighbouring warps read the same chunks.
     DEVICE bool find_work(QueryTile& tile, u32& split) const {
         const u32 index = blockIdx.x * WARPS + warp_index();
         tile = tiles[tile_count - 1 - index % tile_count], split = index / tile_count;
-        return split < splits && split * CHUNK <= query(tile, tile.count - 1).position;
+        return split < partials.used_splits(query(tile, tile.count - 1).position);
     }
     DEVICE Query query(QueryTile tile, u32 index) const {
         const u32 group = cache.heads / cache.kv_heads, number = tile.first + index;
         return {number / group, blockIdx.y * group + number % group, tokens[number / group].position};
     }
     DEVICE const float* components(Query q) const { return queries.row(q.row) + q.head * cache.padded_dim; }
-    DEVICE float* partial(Query q, u32 split) const {
-        return partials + ((u64(q.row) * cache.heads + q.head) * splits + split) * (cache.padded_dim + 2);
-    }
-    DEVICE float& result(Query q, u32 dim) const { return output.row(q.row)[q.head * cache.head_dim + dim]; }
-
     DEVICE void write(Query q, u32 split, u32 dim, float sum, float peak, float weight) const {
-        if (dim >= cache.head_dim) return;
-        if (splits == 1) {
-            result(q, dim) = sum / weight;
-            return;
-        }
-        float* out = partial(q, split);
-        out[dim] = sum;
-        if (dim == 0) out[cache.padded_dim] = peak, out[cache.padded_dim + 1] = weight;
+        partials.write(q.row, q.head, split, dim, sum, peak, weight);
     }
 };
-
-DEVICE float minus_infinity() { return as_float(0xff800000); }

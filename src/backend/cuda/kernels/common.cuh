@@ -9,13 +9,20 @@ constexpr u32 TILE = 16, GRAIN = 64, BLOCK = 256;
 // One row of a step.
 struct Token {
     u8* cache;
+    void* latents;
+    // Its sequence's recurrent state before the step and after it, which may be the same memory.
+    const float* state_before;
+    float* state_after;
     u32 id, position;
     // These two belong to the row of this index among those whose output is wanted.
     float* output;
-    u32 source_row, unused;
+    u32 source_row;
+    // These two belong to the span of this index: the rows of one sequence.
+    u32 first_row, rows;
+    u32 unused;
 };
 
-// A buffer of the plan. Each row is followed by zeros up to `stride`.
+// A buffer of the plan. Each row is padded to `stride`, a whole number of grains, with values that mean nothing.
 struct Rows {
     float* data;
     u32 width, stride;
@@ -29,6 +36,12 @@ using Octet = float[8];
 template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> DEVICE void store(void* address, T value) { *static_cast<T*>(address) = value; }
+
+DEVICE float minus_infinity() { return as_float(0xff800000); }
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Bits that compare as the numbers do.
+DEVICE u32 ordered_bits(float x) { return as_bits(x) >> 31 ? ~as_bits(x) : as_bits(x) | 0x80000000; }
 
 DEVICE u32 lane_index() { return threadIdx.x % WARP; }
 DEVICE u32 warp_index() { return threadIdx.x / WARP; }
@@ -56,6 +69,41 @@ DEVICE float block_sum(float value) {
     return sum;
 }
 
+// The divisor of a norm. Also a barrier.
+DEVICE float block_rms(const float* x, u32 width, float epsilon) {
+    float squares = 0;
+    for (u32 i = threadIdx.x; i < width; i += blockDim.x) squares += x[i] * x[i];
+    return sqrtf(block_sum(squares) / float(width) + epsilon);
+}
+
+// The sum of the counts of all earlier threads, and of all. Also a barrier.
+DEVICE u32 block_prefix(u32 count, u32& total) {
+    SHARED u32 warps[WARP];
+    u32 before = 0;
+    UNROLL for (u32 mask = 1; mask < WARP; mask *= 2) {
+        const u32 other = as_bits(shuffle_xor(as_float(count), mask));
+        before += lane_index() & mask ? other : 0, count += other;
+    }
+    if (lane_index() == 0) warps[warp_index()] = count;
+    sync_block();
+    total = 0;
+    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) {
+        before += warp < warp_index() ? warps[warp] : 0, total += warps[warp];
+    }
+    sync_block();
+    return before;
+}
+
+// This thread's share of `count` items, when the threads of a block take consecutive runs.
+struct Run {
+    u32 first, end;
+
+    DEVICE Run(u32 count) {
+        const u32 length = (count + blockDim.x - 1) / blockDim.x;
+        first = least(threadIdx.x * length, count), end = least(first + length, count);
+    }
+};
+
 // A number type turns an octet into WORDS packs of words, and back.
 struct F32 {
     using Element = float;
@@ -66,6 +114,7 @@ struct F32 {
         return {{as_bits(x[4 * pack]), as_bits(x[4 * pack + 1]), as_bits(x[4 * pack + 2]), as_bits(x[4 * pack + 3])}};
     }
     static DEVICE float widen(const Words* packs, u32 index) { return as_float(packs[index / 4].at[index % 4]); }
+    static DEVICE float value(float element) { return element; }
 };
 
 template <bool IEEE> struct Half {
@@ -80,9 +129,9 @@ template <bool IEEE> struct Half {
         }
         return w;
     }
+    static DEVICE float value(u16 element) { return IEEE ? widen_f16(element) : as_float(u32(element) << 16); }
     static DEVICE float widen(const Words* packs, u32 index) {
-        const u32 bits = packs->at[index / 2] >> (index % 2 * 16);
-        return IEEE ? widen_f16(u16(bits)) : as_float(bits << 16);
+        return value(u16(packs->at[index / 2] >> (index % 2 * 16)));
     }
     // Both halves of an mma's rows, and a column, with eight values in each lane: 32 products for each sum.
     static DEVICE void multiply(float (&sums)[4], Words upper, Words lower, Words column) {
@@ -96,9 +145,19 @@ template <bool IEEE> struct Half {
 using Bf16 = Half<false>;
 using F16 = Half<true>;
 
-DEVICE void load_octet(const float* address, Octet& x) {
-    const Words packs[2] = {load<Words>(address), load<Words>(address + 4)};
-    UNROLL for (u32 i = 0; i < 8; i++) x[i] = F32::widen(packs, i);
+template <class Number = F32> DEVICE void load_octet(const typename Number::Element* address, Octet& x) {
+    Words packs[Number::WORDS];
+    UNROLL for (u32 pack = 0; pack < Number::WORDS; pack++) packs[pack] = load<Words>(address + 4 * pack);
+    UNROLL for (u32 i = 0; i < 8; i++) x[i] = Number::widen(packs, i);
+}
+
+DEVICE bool is_aligned(const void* address) { return reinterpret_cast<u64>(address) % sizeof(Words) == 0; }
+
+// From a row that may start anywhere, with zeros past its width.
+template <class Number = F32>
+DEVICE void load_within(const typename Number::Element* row, u32 column, u32 width, Octet& x) {
+    if (column + 8 <= width && is_aligned(row)) return load_octet<Number>(row + column, x);
+    UNROLL for (u32 i = 0; i < 8; i++) x[i] = column + i < width ? Number::value(row[column + i]) : 0;
 }
 
 template <class Number> DEVICE void store_octet(typename Number::Element* address, const Octet& x) {

@@ -3,7 +3,7 @@
 
 struct Arguments {
     Matrix table;
-    // What the columns were divided by, padded with zeros.
+    // What the columns were divided by, padded to whole grains.
     const float* factors;
     const Token* tokens;
     Rows output;

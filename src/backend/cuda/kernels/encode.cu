@@ -1,12 +1,21 @@
-// Encodes activations as NUMBER, a token in each thread block.
+// Encodes activations as NUMBER. A thread block takes a token, or a slot if the product is a grouped one.
+#include "grouping.cuh"
 #include "inputs.cuh"
 
 struct Arguments {
     Prologue prologue;
     Inputs inputs;
+    Grouping grouping;
 };
 
 KERNEL(256, 1)(const Arguments a) {
     await_predecessor();
-    encode_row<NUMBER>(a.prologue, a.inputs, blockIdx.x);
+    const Grouping& g = a.grouping;
+    const Slot slot = g.members ? g.slot(blockIdx.x) : Slot{blockIdx.x, 0, 0};
+    Prologue prologue = a.prologue;
+    if (g.members) {
+        if (g.members[slot.member].kind != g.kind) return;
+        prologue.factors = g.members[slot.member].factors;
+    }
+    encode_row<NUMBER>(prologue, g.input(prologue.input, slot), a.inputs, blockIdx.x);
 }

@@ -1,19 +1,22 @@
 // What becomes of a product. Rows were ordered at load so that those which meet here are neighbours: a pair.
 #pragma once
 #include "cache.cuh"
+#include "gate.cuh"
 
-enum Finish : u32 { STORE, ADD, SWIGLU, ROTATE_AND_APPEND, EMIT };
+enum Finish : u32 { STORE, ADD, JOIN, ROTATE_AND_APPEND, EMIT };
 
 struct Epilogue {
     Rows output;
     // Null, or a value for each packed row.
     const float* bias;
+    // Null, or each packed row's column, where rows that were ordered for one epilogue meet another.
+    const u32* columns;
     const Token* tokens;
     // For each token, a cosine and a sine for each frequency.
     Rows turns;
     CacheLayer cache;
+    Gate gate;
     Finish finish;
-    u32 unused;
 };
 
 // Queries go to the output, keys and values to the cache.
@@ -46,12 +49,12 @@ DEVICE void finish_pair(const Epilogue& e, u32 row, u32 pair, float a, float b) 
     if (e.bias) a += e.bias[2 * pair], b += e.bias[2 * pair + 1];
     if (e.finish == ROTATE_AND_APPEND) return rotate_and_append(e, row, pair, a, b);
     float* out = e.finish == EMIT ? e.tokens[row].output : e.output.row(row);
-    if (e.finish == SWIGLU) {
-        if (pair < e.output.width) out[pair] = a / (1 + expf(-a)) * b;
+    if (e.finish == JOIN) {
+        if (pair < e.output.width) out[pair] = e.gate.join(a, b);
         return;
     }
     UNROLL for (u32 i = 0; i < 2; i++) {
-        const u32 column = 2 * pair + i;
+        const u32 column = e.columns ? e.columns[2 * pair + i] : 2 * pair + i;
         if (column < e.output.width) out[column] = (e.finish == ADD ? out[column] : 0) + (i == 0 ? a : b);
     }
 }

@@ -11,9 +11,8 @@ struct Arguments {
 
 // Larger for a larger logit, then for a lower id. NaN and infinity beat everything, with all bits set.
 DEVICE u64 key_of(float logit, u32 id) {
-    const u32 bits = logit == 0 ? 0 : as_bits(logit);
-    if ((bits & 0x7f800000) == 0x7f800000) return ~0ull;
-    return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~id;
+    if ((as_bits(logit) & 0x7f800000) == 0x7f800000) return ~0ull;
+    return u64(ordered_bits(logit == 0 ? 0 : logit)) << 32 | ~id;
 }
 
 KERNEL(THREADS, 1)(const Arguments a) {

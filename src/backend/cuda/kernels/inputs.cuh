@@ -10,7 +10,7 @@ struct I8 {
 
 struct Prologue {
     Rows input;
-    // The norm's gain and the matrix's column factors in one, padded with zeros.
+    // The norm's gain and the matrix's column factors in one, padded to whole grains.
     const float* factors;
     // Negative if there is no norm.
     float epsilon;
@@ -65,14 +65,13 @@ DEVICE float headroom(const Prologue& p, const float* row) {
 
 // Called by a whole thread block, which may read the result as soon as this returns. The norm's divisor goes into the
 // token's scale, so one pass over the row is enough.
-template <class Number> DEVICE void encode_row(const Prologue& p, const Inputs& out, u32 token) {
-    const float* row = p.input.row(token);
+template <class Number> DEVICE void encode_row(const Prologue& p, const float* row, const Inputs& out, u32 token) {
     const float divisor = Number::OVERFLOWS ? headroom(p, row) : 1, inverse = 1 / divisor;
     float squares = 0;
     for (u32 start = warp_index() * BLOCK; start < out.columns; start += blockDim.x / WARP * BLOCK) {
         const u32 column = start + 8 * lane_index();
         Octet x = {}, factors = {};
-        if (column < out.columns) load_octet(row + column, x), load_octet(p.factors + column, factors);
+        if (column < out.columns) load_within(row, column, p.input.width, x), load_octet(p.factors + column, factors);
         UNROLL for (u32 i = 0; i < 8; i++) squares += x[i] * x[i], x[i] *= factors[i] * inverse;
         if (p.is_rotated) rotate(x, least(BLOCK, out.columns - start));
         encode_octet<Number>(x, out, token, column);
@@ -80,4 +79,11 @@ template <class Number> DEVICE void encode_row(const Prologue& p, const Inputs& 
     const float rms = p.epsilon < 0 ? 1 : sqrtf(block_sum(squares) / float(p.input.width) + p.epsilon);
     if (threadIdx.x == 0) out.token_scales[token] = divisor / rms;
     sync_block();
+}
+
+// Room in shared memory for a single token, so that a thread block can encode it for itself.
+template <u32 BYTES> DEVICE Inputs shared_inputs(u32 columns) {
+    SHARED Words elements[BYTES / sizeof(Words)];
+    SHARED float block_scales[BYTES / BLOCK], token_scale;
+    return {elements, block_scales, &token_scale, 1, columns};
 }

@@ -26,6 +26,8 @@ DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float fast_exp(float value) { return __expf(value); }
 DEVICE int round_to_int(float value) { return __float2int_rn(value); }
+// Gives the count before.
+DEVICE u32 count_up(u32* count) { return atomicAdd(count, 1); }
 
 // From sm_90 on, a kernel may start while its predecessor runs. Until this returns it may read only weights, and
 // write nothing. Every thread calls it, so that a finished kernel implies that all earlier ones have finished.
@@ -43,6 +45,34 @@ DEVICE Words load_streaming(const void* address) {
                  : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
                  : "l"(address));
     return w;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Into shared memory, past the registers. The words are there once this thread has awaited its copies.
+DEVICE void start_copy(Words* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four matrices of 8 by 8 halves, from shared memory. Lane 8i + r names row r of matrix i. Lane 4g + t gets, of each
+// matrix or of its transpose, word t of row g.
+#define LOAD_MATRICES(modifier)                                                                                        \
+    Words w;                                                                                                           \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];"                           \
+                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])                                          \
+                 : "r"(shared_address(row))                                                                            \
+                 : "memory");                                                                                          \
+    return w
+
+DEVICE Words load_matrices(const Words* row) { LOAD_MATRICES(""); }
+DEVICE Words load_transposed_matrices(const Words* row) { LOAD_MATRICES(".trans"); }
+
+// Two products of BF16, subnormal ones included. Before sm_90 there is only the fused form, so it adds minus zero.
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
+    return pair;
 }
 
 DEVICE u32 pack_bf16(float low, float high) {

@@ -1,20 +1,25 @@
 // Joins the splits of attention, always in the same order. A thread block takes a head of a token.
-#include "attention.cuh"
+#include "partials.cuh"
 
-KERNEL(WARPS * WARP, 1)(const Arguments a) {
+struct Arguments {
+    Partials partials;
+    const Token* tokens;
+};
+
+KERNEL(128, 1)(const Arguments a) {
     await_predecessor();
-    const Query q = {blockIdx.y, blockIdx.x, a.tokens[blockIdx.y].position};
-    const u32 used = least(a.splits, q.position / CHUNK + 1), peak_at = a.cache.padded_dim;
+    const Partials& p = a.partials;
+    const u32 row = blockIdx.y, head = blockIdx.x, used = p.used_splits(a.tokens[row].position);
     float peak = NO_PEAK;
-    for (u32 split = lane_index(); split < used; split += WARP) peak = fmaxf(peak, a.partial(q, split)[peak_at]);
+    for (u32 split = lane_index(); split < used; split += WARP) peak = fmaxf(peak, p.of(row, head, split)[p.width]);
     peak = lanes_max(peak);
-    for (u32 dim = threadIdx.x; dim < a.cache.head_dim; dim += blockDim.x) {
+    for (u32 dim = threadIdx.x; dim < p.width; dim += blockDim.x) {
         float sum = 0, weight = 0;
         for (u32 split = 0; split < used; split++) {
-            const float* partial = a.partial(q, split);
-            const float fade = expf(partial[peak_at] - peak);
-            sum += fade * partial[dim], weight += fade * partial[peak_at + 1];
+            const float* partial = p.of(row, head, split);
+            const float fade = expf(partial[p.width] - peak);
+            sum += fade * partial[dim], weight += fade * partial[p.width + 1];
         }
-        a.result(q, dim) = sum / weight;
+        p.result(row, head, dim) = sum / weight;
     }
 }

@@ -6,9 +6,7 @@
 // With TOKENS of 1 the whole linear operation is this kernel: each thread block encodes the token for itself, into
 // FUSED_BYTES of shared memory.
 #include "epilogue.cuh"
-#include "sums.cuh"
-
-constexpr u32 WARPS = 8, BLOCK_GRAINS = BLOCK / GRAIN;
+#include "pipeline.cuh"
 
 struct Arguments {
     Matrix matrix;
@@ -19,30 +17,20 @@ struct Arguments {
 
 DEVICE Inputs prepare_inputs(const Arguments& a) {
     if constexpr (TOKENS == 1) {
-        SHARED Words elements[FUSED_BYTES / sizeof(Words)];
-        SHARED float block_scales[FUSED_BYTES / BLOCK], token_scale;
-        const Inputs inputs = {elements, block_scales, &token_scale, 1, a.matrix.columns};
-        encode_row<NUMBER>(a.prologue, inputs, 0);
+        const Inputs inputs = shared_inputs<FUSED_BYTES>(a.matrix.columns);
+        encode_row<NUMBER>(a.prologue, a.prologue.input.data, inputs, 0);
         return inputs;
     } else {
         return a.inputs;
     }
 }
 
-KERNEL(WARPS * WARP, sizeof(FORMAT) > 64 ? 1 : 2)(const Arguments a) {
+KERNEL(WARPS * WARP, Pipeline<FORMAT>::RESIDENT_BLOCKS)(const Arguments a) {
     SHARED float partial[WARPS][TOKENS][TILE];
     const Matrix& m = a.matrix;
-    const u32 warp = warp_index(), lane = lane_index();
+    const u32 warp = warp_index();
 
-    FORMAT weights[BLOCK_GRAINS] = {};
-    Scales next_scales = {};
-    const auto fetch = [&](u32 tile, u32 block, u32 slot) {
-        const u32 grain = block * BLOCK_GRAINS + slot;
-        if (tile >= m.tiles || grain >= m.grains()) return;
-        weights[slot].fetch(m, tile, grain, lane);
-        if (slot == 0) next_scales = FORMAT::scales(m, tile, block, lane);
-    };
-    UNROLL for (u32 slot = 0; slot < BLOCK_GRAINS; slot++) fetch(blockIdx.x, warp, slot);
+    Pipeline<FORMAT> pipeline(m, blockIdx.x, warp);
     await_predecessor();
     const Inputs inputs = prepare_inputs(a);
 
@@ -50,15 +38,11 @@ KERNEL(WARPS * WARP, sizeof(FORMAT) > 64 ? 1 : 2)(const Arguments a) {
         Sums<NUMBER, TOKENS> sums;
         for (u32 block = warp; block < m.blocks(); block += WARPS) {
             const bool is_last = block + WARPS >= m.blocks();
-            const Scales scales = next_scales;
-            UNROLL for (u32 slot = 0; slot < BLOCK_GRAINS; slot++) {
-                const u32 grain = block * BLOCK_GRAINS + slot;
-                if (grain < m.grains()) sums.add(weights[slot], scales, inputs, grain);
-                fetch(is_last ? tile + gridDim.x : tile, is_last ? warp : block + WARPS, slot);
-            }
-            sums.end_block(scales, inputs, block);
+            pipeline.multiply(sums, inputs, block, is_last ? tile + gridDim.x : tile, is_last ? warp : block + WARPS);
         }
-        sums.write(partial[warp]);
+        sums.for_each_pair(least(TOKENS, inputs.tokens), [&](u32 token, u32 pair, float first, float second) {
+            partial[warp][token][2 * pair] = first, partial[warp][token][2 * pair + 1] = second;
+        });
         sync_block();
         const u32 token = threadIdx.x / 8, pair = threadIdx.x % 8;
         if (token < inputs.tokens) {

@@ -14,17 +14,18 @@ template <u32 TOKENS> struct TensorSums {
     }
     static DEVICE u32 token_of(u32 group, u32 i) { return 8 * group + lane_index() % 4 * 2 + i % 2; }
 
-    DEVICE void write(float (&out)[TOKENS][TILE]) const {
+    // Shows `visit` a token, a pair of the tile's rows, and their two sums.
+    template <class Visit> DEVICE void for_each_pair(u32 tokens, Visit visit) const {
         UNROLL for (u32 group = 0; group < GROUPS; group++) {
-            UNROLL for (u32 i = 0; i < 4; i++) {
+            UNROLL for (u32 i = 0; i < 2; i++) {
                 const u32 token = token_of(group, i);
-                if (token < TOKENS) out[token][lane_index() / 4 * 2 + i / 2] = totals[group][i];
+                if (token < tokens) visit(token, lane_index() / 4, totals[group][i], totals[group][i + 2]);
             }
         }
     }
 };
 
-// 16-bit weights by activations of the same type.
+// 16-bit weights by activations of the same type, or FP4 and FP8 weights, widened in registers, by BF16.
 template <class Number, u32 TOKENS> struct Sums : TensorSums<TOKENS> {
     DEVICE void add(const Stored<Number>& weights, Scales, const Inputs& in, u32 grain) {
         UNROLL for (u32 group = 0; group < this->GROUPS; group++) {
@@ -33,6 +34,18 @@ template <class Number, u32 TOKENS> struct Sums : TensorSums<TOKENS> {
                 const Words x = this->template operand<Words, Number>(in, group, grain, octet);
                 Number::multiply(this->totals[group], weights.packs[0][octet][0], weights.packs[1][octet][0], x);
             }
+        }
+    }
+    template <class Codes> DEVICE void add(const Coded<Codes>& w, Scales scales, const Inputs& in, u32 grain) {
+        const Words rows[2][2] = {{w.widen(0, 0), w.widen(0, 1)}, {w.widen(1, 0), w.widen(1, 1)}};
+        UNROLL for (u32 group = 0; group < this->GROUPS; group++) {
+            if (8 * group >= in.tokens) continue;
+            float sums[4] = {};
+            UNROLL for (u32 octet = 0; octet < 2; octet++) {
+                const Words x = this->template operand<Words, Number>(in, group, grain, octet);
+                Number::multiply(sums, rows[0][octet], rows[1][octet], x);
+            }
+            UNROLL for (u32 i = 0; i < 4; i++) this->totals[group][i] += sums[i] * w.scale(i / 2, scales);
         }
     }
     DEVICE void end_block(Scales, const Inputs&, u32) {}
@@ -83,12 +96,11 @@ template <u32 TOKENS> struct Sums<F32, TOKENS> {
     }
     DEVICE void end_block(Scales, const Inputs&, u32) {}
 
-    DEVICE void write(float (&out)[TOKENS][TILE]) const {
+    template <class Visit> DEVICE void for_each_pair(u32 tokens, Visit visit) const {
         UNROLL for (u32 token = 0; token < TOKENS; token++) {
-            UNROLL for (u32 row = 0; row < 2; row++) {
-                const float sum = lanes_sum<4>(totals[token][row]);
-                if (lane_index() % 4 == 0) out[token][lane_index() / 4 * 2 + row] = sum;
-            }
+            if (token >= tokens) continue;
+            const float a = lanes_sum<4>(totals[token][0]), b = lanes_sum<4>(totals[token][1]);
+            if (lane_index() % 4 == 0) visit(token, lane_index() / 4, a, b);
         }
     }
 };

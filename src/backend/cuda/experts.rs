@@ -1,0 +1,121 @@
+//! Launches routed experts. Choices and batches stay on the device, so the launches depend only on the token count.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::device::{Address, Command, Kernel};
+use super::epilogue::Gate;
+use super::grouped::{Batches, GroupedProduct, Source, Target};
+use super::kernels::Variant;
+use super::step::{Operation, STEP_TOKENS, Shape};
+use super::weights::DeviceWeights;
+use super::workspace::{PerRow, Rows, Workspace};
+use crate::Result;
+use crate::plan::{Epilogue, Experts, Plan};
+
+const THREADS: u32 = 256;
+const CHOICE_BYTES: usize = 8;
+const SLOT_BYTES: usize = 12;
+const BATCH_BYTES: usize = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RouteArguments {
+    logits: Rows,
+    bias: Address,
+    choices: Address,
+    slots: Address,
+    batches: Address,
+    tokens: u32,
+    chosen: u32,
+    groups: u32,
+    kept_groups: u32,
+    batch_slots: u32,
+    most_batches: u32,
+    scale: f32,
+    normalizes: u32,
+    chooses: u32,
+    sorts: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct CombineArguments {
+    results: Rows,
+    output: Rows,
+    choices: Address,
+    chosen: u32,
+    adds: u32,
+}
+
+/// [`Experts`] on the device.
+pub(super) struct Mixture {
+    route: Kernel,
+    routing: RouteArguments,
+    gate_ups: GroupedProduct,
+    downs: GroupedProduct,
+    combine: PerRow<CombineArguments>,
+}
+
+impl Mixture {
+    pub fn new(work: &mut Workspace, plan: &Plan, weights: &DeviceWeights, op: &Experts) -> Result<Self> {
+        let (router, chosen, width) = (&op.router, op.router.chosen, plan.matrices[op.experts[0].down.0].columns());
+        let (input, output) = (work.buffer(op.input)?, work.buffer(op.output)?);
+        let gated = work.scratch_rows("first parts", chosen * width)?;
+        let results = work.scratch_rows("second parts", chosen * output.width as usize)?;
+
+        let (gate_ups, downs): (Vec<_>, Vec<_>) =
+            op.experts.iter().map(|expert| (&weights[expert.gate_up], &weights[expert.down])).unzip();
+        let source = Source { first: input, step: 0, norm: op.norm.as_ref() };
+        let target = Target { gate: Gate::new(op.gate), ..Target::new(gated, chosen) };
+        let gate_ups = GroupedProduct::new(work, &gate_ups, source, target)?;
+        let source = Source::side_by_side(gated, chosen, width);
+        let downs = GroupedProduct::new(work, &downs, source, Target::new(results, chosen))?;
+
+        let slots = STEP_TOKENS * chosen;
+        let routing = RouteArguments {
+            logits: work.buffer(op.logits)?,
+            bias: work.holding(&router.bias)?,
+            choices: work.scratch("choices", slots * CHOICE_BYTES)?,
+            slots: work.scratch("slots", slots * SLOT_BYTES)?,
+            batches: work.scratch("batches", slots * BATCH_BYTES)?,
+            chosen: chosen as u32,
+            groups: router.groups as u32,
+            kept_groups: router.kept_groups as u32,
+            batch_slots: gate_ups.batch_slots.min(downs.batch_slots) as u32,
+            scale: router.scale,
+            normalizes: router.normalize.into(),
+            ..RouteArguments::zeroed()
+        };
+        let (choices, adds) = (routing.choices, (op.epilogue == Epilogue::Add).into());
+        let arguments = CombineArguments { results, output, choices, chosen: chosen as u32, adds };
+        let combine = work.per_column(Variant::Combine, output, arguments)?;
+        Ok(Self { route: work.gpu.kernel(Variant::Route)?, routing, gate_ups, downs, combine })
+    }
+}
+
+impl Operation for Mixture {
+    fn record(&self, shape: Shape, commands: &mut Vec<Command>) {
+        let RouteArguments { logits, chosen, batch_slots, .. } = self.routing;
+        // Each expert has at most one batch that is not full.
+        let (tokens, slots) = (shape.rows as u32, shape.rows as u32 * chosen);
+        let most_batches = slots.min(logits.width + slots / batch_slots);
+        let mut route = |blocks, chooses: bool, sorts: bool| {
+            let arguments =
+                RouteArguments { tokens, most_batches, chooses: chooses.into(), sorts: sorts.into(), ..self.routing };
+            commands.push(self.route.launch([blocks, 1, 1], THREADS, &arguments));
+        };
+        route(shape.rows, true, tokens == 1);
+        if tokens > 1 {
+            route(1, false, true);
+        }
+        let batches = Batches {
+            slot_table: self.routing.slots,
+            batch_table: self.routing.batches,
+            slots_each: batch_slots as usize,
+            count: most_batches as usize,
+        };
+        self.gate_ups.record(shape.rows, batches, commands);
+        self.downs.record(shape.rows, batches, commands);
+        self.combine.record(shape, commands);
+    }
+}

@@ -1,0 +1,87 @@
+// Chooses each token's experts, a token in each thread block; then, in one thread block, sorts all choices by expert.
+// A step of one token does both in one launch.
+#include "best.cuh"
+#include "grouping.cuh"
+
+constexpr float LOWEST_RANK = -3.4028235e38f;
+
+struct Arguments {
+    Rows logits;
+    const float* bias;
+    Choice* choices;
+    Slot* slots;
+    // Those that are not needed are left empty.
+    Batch* batches;
+    u32 tokens, chosen, groups, kept_groups, batch_slots, most_batches;
+    float scale;
+    u32 normalizes, chooses, sorts;
+};
+
+// Groups are ranked by the sum of their two best.
+DEVICE void drop_groups(const Arguments& a, float* ranks) {
+    SHARED float group_ranks[MAX_EXPERTS / 2];
+    SHARED bool is_kept[MAX_EXPERTS / 2];
+    const u32 size = a.logits.width / a.groups;
+    for (u32 group = threadIdx.x; group < a.groups; group += THREADS) {
+        float first = LOWEST_RANK, second = LOWEST_RANK;
+        for (u32 expert = group * size; expert < (group + 1) * size; expert++) {
+            second = fmaxf(second, least(first, ranks[expert])), first = fmaxf(first, ranks[expert]);
+        }
+        group_ranks[group] = first + second, is_kept[group] = false;
+    }
+    take_best(group_ranks, a.groups, a.kept_groups, [&](u32, u32 group) { is_kept[group] = true; });
+    for (u32 expert = threadIdx.x; expert < a.logits.width; expert += THREADS) {
+        if (!is_kept[expert / size]) ranks[expert] = minus_infinity();
+    }
+}
+
+DEVICE void choose(const Arguments& a, u32 token) {
+    SHARED float ranks[MAX_EXPERTS];
+    const float* logits = a.logits.row(token);
+    const auto score = [&](u32 expert) { return sigmoid(logits[expert]); };
+    for (u32 expert = threadIdx.x; expert < a.logits.width; expert += THREADS) {
+        ranks[expert] = fmaxf(score(expert) + a.bias[expert], LOWEST_RANK);
+    }
+    sync_block();
+    if (a.kept_groups < a.groups) drop_groups(a, ranks);
+    Choice* choices = a.choices + token * a.chosen;
+    take_best(ranks, a.logits.width, a.chosen, [&](u32 place, u32 expert) { choices[place].expert = expert; });
+    const float weight = threadIdx.x < a.chosen ? score(choices[threadIdx.x].expert) : 0;
+    const float total = a.normalizes ? block_sum(weight) + 1e-20f : 1;
+    if (threadIdx.x < a.chosen) choices[threadIdx.x].weight = weight / total * a.scale;
+}
+
+// The order of an expert's slots is left to chance. No slot's result depends on it.
+DEVICE void sort(const Arguments& a) {
+    SHARED u32 tallies[MAX_EXPERTS];
+    const u32 count = a.tokens * a.chosen;
+    const Run run(a.logits.width);
+    for (u32 expert = run.first; expert < run.end; expert++) tallies[expert] = 0;
+    sync_block();
+    for (u32 index = threadIdx.x; index < count; index += THREADS) count_up(&tallies[a.choices[index].expert]);
+    sync_block();
+
+    u32 slot = 0, batch = 0, total;
+    for (u32 expert = run.first; expert < run.end; expert++) {
+        slot += tallies[expert], batch += (tallies[expert] + a.batch_slots - 1) / a.batch_slots;
+    }
+    slot = block_prefix(slot, total), batch = block_prefix(batch, total);
+    for (u32 expert = run.first; expert < run.end; expert++) {
+        const u32 end = slot + tallies[expert];
+        for (tallies[expert] = slot; slot < end; slot = least(slot + a.batch_slots, end)) {
+            a.batches[batch++] = {slot, least(a.batch_slots, end - slot)};
+        }
+    }
+    for (u32 index = total + threadIdx.x; index < a.most_batches; index += THREADS) a.batches[index] = {};
+    sync_block();
+    for (u32 index = threadIdx.x; index < count; index += THREADS) {
+        const u32 expert = a.choices[index].expert;
+        a.slots[count_up(&tallies[expert])] = {index / a.chosen, index % a.chosen, expert};
+    }
+}
+
+KERNEL(THREADS, 1)(const Arguments a) {
+    await_predecessor();
+    if (a.chooses) choose(a, blockIdx.x);
+    if (a.sorts) sort(a);
+}

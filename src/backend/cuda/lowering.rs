@@ -1,0 +1,154 @@
+//! Turns a plan's operations into the device's.
+
+use super::attention::{self, Attender};
+use super::delta::{Delta, MAX_HEAD_DIM};
+use super::device::Card;
+use super::epilogue::{EpilogueArguments, Finish};
+use super::experts::Mixture;
+use super::indexer::PoolChooser;
+use super::kernels::{MAX_EXPERTS, MAX_SOURCES};
+use super::latent::Latent;
+use super::linear::Product;
+use super::residual;
+use super::rows::{self, Keep};
+use super::step::{Operation, Tiling};
+use super::weights::{DeviceWeights, RowOrder};
+use super::workspace::{Rows, Workspace};
+use crate::error::{bail, ensure};
+use crate::plan::{Attention, BufferId, Epilogue, Linear, Op, Plan, Residual};
+use crate::{KvDtype, Result};
+
+pub(super) enum Instruction {
+    Run(Box<dyn Operation>),
+    /// What follows it sees only the rows that it has kept.
+    Keep(Keep),
+}
+
+/// Refuses what has no kernel, before any weight is read.
+pub(super) fn check_supported(plan: &Plan) -> Result<()> {
+    for op in &plan.ops {
+        let (what, size, limit) = match op {
+            Op::DeltaAttention(op) => ("components in a head of delta attention", op.head_dim(), MAX_HEAD_DIM),
+            Op::Experts(op) => ("experts in a layer", op.experts.len(), MAX_EXPERTS),
+            Op::Residual(Residual::Blend { sources, .. }) => ("residual sums", sources.len(), MAX_SOURCES),
+            _ => continue,
+        };
+        ensure!(size <= limit, Unsupported, "CUDA takes at most {limit} {what}, not {size}");
+    }
+    Ok(())
+}
+
+pub(super) fn tiling(plan: &Plan, card: &Card, kv_dtype: KvDtype) -> Result<Tiling> {
+    let (group, tile_queries) = attention::query_tiles(plan, kv_dtype)?;
+    let indexers = plan.ops.iter().filter_map(|op| if let Op::Indexer(op) = op { Some(op) } else { None });
+    let pool_tokens = indexers.map(|op| op.selection.pool_tokens).min();
+    Ok(Tiling { group, tile_queries, pool_tokens, most_scores: card.scratch_bytes / 4 })
+}
+
+/// Whether `op` may read `buffer`. In doubt it does, which costs only a fusion.
+fn may_read(op: &Op, buffer: BufferId) -> bool {
+    match op {
+        Op::Embed { .. } | Op::KeepOutputRows => false,
+        Op::Linear(op) => op.input == buffer || (op.epilogue == Epilogue::Add && op.output == buffer),
+        Op::Attention(op) => op.qkv == buffer,
+        Op::Experts(op) => [op.input, op.logits, op.output].contains(&buffer),
+        _ => true,
+    }
+}
+
+/// Whether the operations that follow one may read what it left in `buffer`.
+fn is_read_later(plan: &Plan, later: &[Op], buffer: BufferId) -> bool {
+    let overwrites = |op: &Op| matches!(op, Op::Linear(op) if op.output == buffer);
+    let next_use = later.iter().find(|op| may_read(op, buffer) || overwrites(op));
+    next_use.map_or(buffer == plan.output, |op| may_read(op, buffer))
+}
+
+pub(super) struct Lowering<'a> {
+    pub plan: &'a Plan,
+    pub weights: &'a DeviceWeights,
+    pub tiling: Tiling,
+    pub work: &'a mut Workspace,
+    pub instructions: Vec<Instruction>,
+}
+
+impl Lowering<'_> {
+    /// A product feeds the attention after it, and the last one emits, from its epilogue where it can.
+    pub fn lower(mut self) -> Result<Vec<Instruction>> {
+        let (plan, mut ops) = (self.plan, &self.plan.ops[..]);
+        if !plan.rotary.frequencies.is_empty() {
+            self.add(|work| rows::turns(work, &plan.rotary))?;
+        }
+        loop {
+            ops = match ops {
+                [Op::Linear(last)] if last.epilogue == Epilogue::Store && last.output == plan.output => {
+                    let epilogue =
+                        EpilogueArguments::new(self.work, Finish::Emit, Rows::absent(plan.width(plan.output)));
+                    break self.product(last, epilogue, RowOrder::Plain)?;
+                }
+                [] => break self.add(|work| rows::emit(work, plan.output))?,
+                [Op::Linear(linear), Op::Attention(op), later @ ..] if self.can_feed(linear, op, later) => {
+                    let attender = Attender::new(self.work, plan.kv, self.tiling, op)?;
+                    self.product(linear, attender.feeding(self.work), RowOrder::feeding(plan, op))?;
+                    self.add(|_| Ok(attender))?;
+                    later
+                }
+                [op, later @ ..] => {
+                    self.alone(op)?;
+                    later
+                }
+            };
+        }
+        Ok(self.instructions)
+    }
+
+    fn can_feed(&self, linear: &Linear, op: &Attention, later: &[Op]) -> bool {
+        let is_ordered = self.weights[linear.matrix].order == RowOrder::feeding(self.plan, op);
+        let is_input = linear.epilogue == Epilogue::Store && linear.output == op.qkv;
+        is_ordered && is_input && !is_read_later(self.plan, later, op.qkv)
+    }
+
+    fn add<O: Operation + 'static>(&mut self, make: impl FnOnce(&mut Workspace) -> Result<O>) -> Result<()> {
+        self.instructions.push(Instruction::Run(Box::new(make(self.work)?)));
+        Ok(())
+    }
+
+    /// `epilogue` expects the matrix's rows in the `wanted` order.
+    fn product(&mut self, op: &Linear, mut epilogue: EpilogueArguments, wanted: RowOrder) -> Result<()> {
+        let matrix = &self.weights[op.matrix];
+        if matrix.order != wanted {
+            let name = &self.plan.matrices[op.matrix.0];
+            ensure!(wanted == RowOrder::Plain, Unsupported, "on CUDA {name} cannot be gated in only some of its uses");
+            epilogue = epilogue.in_plain_order(self.work, matrix.order)?;
+        }
+        if let Some(bias) = &op.bias {
+            epilogue = epilogue.with_bias(self.work, bias, matrix.order)?;
+        }
+        self.add(|work| Product::new(work, op, matrix, epilogue))
+    }
+
+    fn alone(&mut self, op: &Op) -> Result<()> {
+        let Self { plan, weights, tiling, .. } = *self;
+        match op {
+            &Op::Embed { table, output } => self.add(|work| rows::embed(work, &weights[table], output))?,
+            Op::Linear(op) => {
+                let output = self.work.buffer(op.output)?;
+                let epilogue = EpilogueArguments::new(self.work, Finish::Planned(op.epilogue), output);
+                self.product(op, epilogue, RowOrder::of(op.epilogue))?;
+            }
+            Op::Attention(op) => {
+                let attender = Attender::new(self.work, plan.kv, tiling, op)?;
+                self.add(|work| attention::append(work, op, &attender))?;
+                self.add(|_| Ok(attender))?;
+            }
+            Op::LatentAttention(op) => self.add(|work| Latent::new(work, plan, weights, op))?,
+            Op::Indexer(op) => self.add(|work| PoolChooser::new(work, plan, tiling, op))?,
+            Op::DeltaAttention(op) => self.add(|work| Delta::new(work, op))?,
+            Op::Experts(op) => self.add(|work| Mixture::new(work, plan, weights, op))?,
+            Op::Residual(op) => self.instructions.push(Instruction::Run(residual::lower(self.work, op)?)),
+            Op::KeepOutputRows => self.instructions.push(Instruction::Keep(Keep::new(self.work)?)),
+            #[allow(unreachable_patterns)]
+            _ => bail!(Unsupported, "CUDA has no kernel for one of this flow's operations: use the CPU"),
+        }
+        Ok(())
+    }
+}
