@@ -46,7 +46,8 @@ fn cut_with(
     };
     let tensors = values.into_iter().map(tensor).chain(others);
     let mut weights: HashMap<_, _> = tensors.map(|tensor| (tensor.name().to_owned(), tensor)).collect();
-    let mut flow = Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).last_token_logits().assemble().unwrap();
+    let mut flow =
+        Llama32Flow::new(&Llama32Config::from_json(&shape.config()).unwrap()).last_token_logits().assemble().unwrap();
     flow.stages.drain(1 + layers..3);
     flow.build(&mut weights).unwrap()
 }

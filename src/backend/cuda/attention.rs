@@ -10,7 +10,7 @@ use super::step::{Operation, Shape, Tiling};
 use super::workspace::{Rows, Workspace};
 use crate::cache::{KvDtype, KvLayout};
 use crate::error::ensure;
-use crate::plan::{Attention, Op, Plan};
+use crate::plan::{Attention, Norm, Op, Plan};
 use crate::{KvShape, Result};
 
 /// Of a thread block.
@@ -21,6 +21,8 @@ const WARPS_PER_MULTIPROCESSOR: usize = 16;
 const CHUNK: usize = 32;
 /// Heads are padded to a multiple of this.
 const HEAD_GRAIN: usize = 32;
+/// A warp rounds a whole head to bytes at once.
+pub(super) const MAX_BYTE_HEAD_DIM: usize = 256;
 
 /// Where one layer lies in every sequence's cache.
 #[repr(C)]
@@ -28,13 +30,14 @@ const HEAD_GRAIN: usize = 32;
 pub(super) struct CacheLayer {
     keys: u64,
     values: u64,
+    scales: u64,
     block_bytes: u64,
     head_bytes: u32,
     heads: u32,
     kv_heads: u32,
     head_dim: u32,
     padded_dim: u32,
-    is_f32: u32,
+    element_bytes: u32,
 }
 
 #[repr(C)]
@@ -63,7 +66,11 @@ fn variant(head_dim: usize, dtype: KvDtype) -> (Variant, usize) {
     let head = head_dim.next_multiple_of(HEAD_GRAIN);
     let slice = [128, 96, 64].into_iter().find(|&slice| head.is_multiple_of(slice)).unwrap_or(HEAD_GRAIN);
     (
-        if dtype == KvDtype::F32 { Variant::AttendF32 { slice } } else { Variant::AttendBf16 { head, slice } },
+        if dtype == KvDtype::F32 {
+            Variant::AttendF32 { slice }
+        } else {
+            Variant::AttendBf16 { head, slice, has_bytes: dtype == KvDtype::I8 }
+        },
         head / slice,
     )
 }
@@ -81,16 +88,20 @@ impl Attender {
         let (KvShape { kv_heads, head_dim, .. }, dtype) = (shape, work.kv_dtype);
         let (layout, (variant, slices)) = (KvLayout::new(shape, dtype), variant(head_dim, dtype));
         let (offset, padded_dim) = (layout.head_offset(0, op.cache_layer, 0), head_dim.next_multiple_of(HEAD_GRAIN));
+        // Beside bytes only the layout's values have padding, and it is our keys that need it.
+        let (keys, values) =
+            if dtype == KvDtype::I8 { (layout.values, layout.keys) } else { (layout.keys, layout.values) };
         let cache = CacheLayer {
-            keys: (offset + layout.keys) as u64,
-            values: (offset + layout.values) as u64,
+            keys: (offset + keys) as u64,
+            values: (offset + values) as u64,
+            scales: (offset + KvLayout::KEY_SCALES) as u64,
             block_bytes: layout.head_offset(1, 0, 0) as u64,
             head_bytes: layout.head_bytes as u32,
             heads: op.heads as u32,
             kv_heads: kv_heads as u32,
             head_dim: head_dim as u32,
             padded_dim: padded_dim as u32,
-            is_f32: (dtype == KvDtype::F32).into(),
+            element_bytes: dtype.bytes() as u32,
         };
         let wanted_warps = WARPS_PER_MULTIPROCESSOR * work.gpu.card.multiprocessors / slices;
         let output = work.buffer(op.output)?;
@@ -123,10 +134,21 @@ impl Operation for Attender {
 struct AppendArguments {
     qkv: Rows,
     epilogue: EpilogueArguments,
+    gain: Address,
+    epsilon: f32,
+    unused: u32,
 }
 
-/// Feeds attention from a buffer.
-pub(super) fn append(work: &mut Workspace, op: &Attention, attender: &Attender) -> Result<impl Operation + use<>> {
-    let arguments = AppendArguments { qkv: work.buffer(op.qkv)?, epilogue: attender.feeding(work) };
+/// Feeds attention from a buffer, with `norm` over each query and each key.
+pub(super) fn append(
+    work: &mut Workspace,
+    op: &Attention,
+    norm: Option<&Norm>,
+    attender: &Attender,
+) -> Result<impl Operation + use<>> {
+    let (gain, epsilon) =
+        norm.map_or(Ok((0, 0.0)), |norm| work.holding(&norm.gain).map(|gain| (gain, norm.epsilon)))?;
+    let arguments =
+        AppendArguments { qkv: work.buffer(op.qkv)?, epilogue: attender.feeding(work), gain, epsilon, unused: 0 };
     work.per_row(Variant::Append, op.heads + 2 * attender.arguments.cache.kv_heads as usize, 32, arguments)
 }

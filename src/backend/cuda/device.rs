@@ -79,6 +79,8 @@ pub(crate) trait Device: Send {
 
     unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
 
+    unsafe fn clear(&mut self, start: Address, bytes: usize) -> Result<()>;
+
     /// The two ranges must not overlap.
     unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()>;
 

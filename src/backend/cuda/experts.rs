@@ -10,7 +10,7 @@ use super::step::{Operation, STEP_TOKENS, Shape};
 use super::weights::DeviceWeights;
 use super::workspace::{PerRow, Rows, Workspace};
 use crate::Result;
-use crate::plan::{Epilogue, Experts, Plan};
+use crate::plan::{Epilogue, Experts, Plan, Scoring};
 
 const THREADS: u32 = 256;
 const CHOICE_BYTES: usize = 8;
@@ -33,8 +33,10 @@ struct RouteArguments {
     most_batches: u32,
     scale: f32,
     normalizes: u32,
+    is_softmax: u32,
     chooses: u32,
     sorts: u32,
+    unused: u32,
 }
 
 #[repr(C)]
@@ -84,6 +86,7 @@ impl Mixture {
             batch_slots: gate_ups.batch_slots.min(downs.batch_slots) as u32,
             scale: router.scale,
             normalizes: router.normalize.into(),
+            is_softmax: (router.scoring == Scoring::Softmax).into(),
             ..RouteArguments::zeroed()
         };
         let (choices, adds) = (routing.choices, (op.epilogue == Epilogue::Add).into());

@@ -4,7 +4,7 @@ use super::device::{Command, Device, Graph};
 use crate::Result;
 
 /// Each holds driver memory for all of a step's launches, and a server meets hundreds of batch sizes.
-const MAX_GRAPHS: usize = 32;
+pub(super) const MAX_GRAPHS: usize = 32;
 
 /// The most recently used is last.
 pub(super) struct Graphs<Key>(Vec<(Key, Graph)>);

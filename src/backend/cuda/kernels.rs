@@ -10,7 +10,8 @@ macro_rules! sources {
 }
 
 /// Every file, by the name under which others include it.
-pub(super) const SOURCES: [(&str, &str); 42] = sources!(
+pub(super) const SOURCES: [(&str, &str); 45] = sources!(
+    "add.cu",
     "append.cu",
     "attend_bf16.cu",
     "attend_f32.cu",
@@ -45,9 +46,11 @@ pub(super) const SOURCES: [(&str, &str); 42] = sources!(
     "latent_f32.cu",
     "latent_rotary.cu",
     "merge.cu",
+    "normalize.cu",
     "partials.cuh",
     "pipeline.cuh",
     "product.cu",
+    "rotary.cuh",
     "route.cu",
     "streams.cu",
     "sums.cuh",
@@ -109,8 +112,9 @@ impl Number {
 /// A kernel with its compile-time choices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Variant {
+    Add,
     Append,
-    AttendBf16 { head: usize, slice: usize },
+    AttendBf16 { head: usize, slice: usize, has_bytes: bool },
     AttendF32 { slice: usize },
     Blend,
     Combine,
@@ -130,6 +134,7 @@ pub(crate) enum Variant {
     LatentF32,
     LatentRotary,
     Merge,
+    Normalize,
     Product { format: Format, number: Number, tokens: usize },
     Route,
     Streams,
@@ -154,8 +159,12 @@ impl Variant {
             vec![format_type(format), number_type(number), size("TOKENS", tokens), size("FUSED_BYTES", fused_bytes)]
         };
         let (file, choices) = match *self {
+            Self::Add => ("add", vec![]),
             Self::Append => ("append", vec![]),
-            Self::AttendBf16 { head, slice } => ("attend_bf16", vec![size("HEAD", head), size("SLICE", slice)]),
+            Self::AttendBf16 { head, slice, has_bytes } => {
+                let element = format!("#define ELEMENT {}\n", if has_bytes { "u8" } else { "u16" });
+                ("attend_bf16", vec![size("HEAD", head), size("SLICE", slice), element])
+            }
             Self::AttendF32 { slice } => ("attend_f32", vec![size("SLICE", slice)]),
             Self::Blend => ("blend", vec![size("MAX_SOURCES", MAX_SOURCES)]),
             Self::Combine => ("combine", vec![]),
@@ -177,6 +186,7 @@ impl Variant {
             Self::LatentF32 => ("latent_f32", vec![size("HEADS", LATENT_F32_HEADS), size("SLICE", LATENT_F32_SLICE)]),
             Self::LatentRotary => ("latent_rotary", vec![]),
             Self::Merge => ("merge", vec![]),
+            Self::Normalize => ("normalize", vec![]),
             Self::Product { format, number, tokens } => ("product", product(format, number, tokens, FUSED_BYTES)),
             Self::Route => ("route", vec![size("MAX_EXPERTS", MAX_EXPERTS)]),
             Self::Streams => ("streams", vec![size("MAX_STREAMS", MAX_STREAMS)]),

@@ -1,6 +1,6 @@
 //! Turns a plan's operations into the device's.
 
-use super::attention::{self, Attender};
+use super::attention::{self, Attender, MAX_BYTE_HEAD_DIM};
 use super::delta::{Delta, MAX_HEAD_DIM};
 use super::device::Card;
 use super::epilogue::{EpilogueArguments, Finish};
@@ -12,22 +12,27 @@ use super::linear::Product;
 use super::residual;
 use super::rows::{self, Keep};
 use super::step::{Operation, Tiling};
+use super::visit::HostVisit;
 use super::weights::{DeviceWeights, RowOrder};
 use super::workspace::{Rows, Workspace};
-use crate::error::{bail, ensure};
-use crate::plan::{Attention, BufferId, Epilogue, Linear, Op, Plan, Residual};
+use crate::error::ensure;
+use crate::plan::{Attention, BufferId, Epilogue, Linear, Norm, Normalize, Op, Plan, Residual};
 use crate::{KvDtype, Result};
 
 pub(super) enum Instruction {
     Run(Box<dyn Operation>),
     /// What follows it sees only the rows that it has kept.
     Keep(Keep),
+    Visit(HostVisit),
 }
 
 /// Refuses what has no kernel, before any weight is read.
-pub(super) fn check_supported(plan: &Plan) -> Result<()> {
+pub(super) fn check_supported(plan: &Plan, kv_dtype: KvDtype) -> Result<()> {
     for op in &plan.ops {
         let (what, size, limit) = match op {
+            Op::Attention(_) if kv_dtype == KvDtype::I8 => {
+                ("components in a head of an 8-bit cache", plan.kv.head_dim, MAX_BYTE_HEAD_DIM)
+            }
             Op::DeltaAttention(op) => ("components in a head of delta attention", op.head_dim(), MAX_HEAD_DIM),
             Op::Experts(op) => ("experts in a layer", op.experts.len(), MAX_EXPERTS),
             Op::Residual(Residual::Blend { sources, .. }) => ("residual sums", sources.len(), MAX_SOURCES),
@@ -50,6 +55,10 @@ fn may_read(op: &Op, buffer: BufferId) -> bool {
     match op {
         Op::Embed { .. } | Op::KeepOutputRows => false,
         Op::Linear(op) => op.input == buffer || (op.epilogue == Epilogue::Add && op.output == buffer),
+        Op::Normalize(op) => op.input == buffer,
+        Op::Add { input, output } => [*input, *output].contains(&buffer),
+        Op::AddVector { output, .. } => *output == buffer,
+        Op::Visit(op) => op.buffer == buffer,
         Op::Attention(op) => op.qkv == buffer,
         Op::Experts(op) => [op.input, op.logits, op.output].contains(&buffer),
         _ => true,
@@ -92,6 +101,10 @@ impl Lowering<'_> {
                     self.add(|_| Ok(attender))?;
                     later
                 }
+                [Op::Normalize(norm), Op::Attention(op), later @ ..] if self.norms_heads(norm, op, later) => {
+                    self.append_and_attend(op, Some(&norm.norm))?;
+                    later
+                }
                 [op, later @ ..] => {
                     self.alone(op)?;
                     later
@@ -104,7 +117,21 @@ impl Lowering<'_> {
     fn can_feed(&self, linear: &Linear, op: &Attention, later: &[Op]) -> bool {
         let is_ordered = self.weights[linear.matrix].order == RowOrder::feeding(self.plan, op);
         let is_input = linear.epilogue == Epilogue::Store && linear.output == op.qkv;
-        is_ordered && is_input && !is_read_later(self.plan, later, op.qkv)
+        // A byte's scale needs a whole head, and an epilogue sees only a pair.
+        is_ordered && is_input && self.work.kv_dtype != KvDtype::I8 && !is_read_later(self.plan, later, op.qkv)
+    }
+
+    /// Whether `norm` is one over each of the queries and keys of `op`, for it alone.
+    fn norms_heads(&self, norm: &Normalize, op: &Attention, later: &[Op]) -> bool {
+        let (head_dim, heads) = (self.plan.kv.head_dim, op.heads + self.plan.kv.kv_heads);
+        let is_per_head = (norm.group, norm.norm.gain.len()) == (head_dim, heads * head_dim);
+        is_per_head && [norm.input, norm.output] == [op.qkv; 2] && !is_read_later(self.plan, later, op.qkv)
+    }
+
+    fn append_and_attend(&mut self, op: &Attention, norm: Option<&Norm>) -> Result<()> {
+        let attender = Attender::new(self.work, self.plan.kv, self.tiling, op)?;
+        self.add(|work| attention::append(work, op, norm, &attender))?;
+        self.add(|_| Ok(attender))
     }
 
     fn add<O: Operation + 'static>(&mut self, make: impl FnOnce(&mut Workspace) -> Result<O>) -> Result<()> {
@@ -135,19 +162,23 @@ impl Lowering<'_> {
                 let epilogue = EpilogueArguments::new(self.work, Finish::Planned(op.epilogue), output);
                 self.product(op, epilogue, RowOrder::of(op.epilogue))?;
             }
-            Op::Attention(op) => {
-                let attender = Attender::new(self.work, plan.kv, tiling, op)?;
-                self.add(|work| attention::append(work, op, &attender))?;
-                self.add(|_| Ok(attender))?;
+            Op::Normalize(op) => self.add(|work| rows::normalize(work, op))?,
+            &Op::Add { input, output } => {
+                let input = self.work.buffer(input)?;
+                self.add(|work| rows::add(work, input, output))?;
             }
+            Op::AddVector { vector, output } => {
+                let same_for_all = Rows { data: self.work.holding(vector)?, width: vector.len() as u32, stride: 0 };
+                self.add(|work| rows::add(work, same_for_all, *output))?;
+            }
+            Op::Visit(op) => self.instructions.push(Instruction::Visit(HostVisit::new(self.work, op)?)),
+            Op::Attention(op) => self.append_and_attend(op, None)?,
             Op::LatentAttention(op) => self.add(|work| Latent::new(work, plan, weights, op))?,
             Op::Indexer(op) => self.add(|work| PoolChooser::new(work, plan, tiling, op))?,
             Op::DeltaAttention(op) => self.add(|work| Delta::new(work, op))?,
             Op::Experts(op) => self.add(|work| Mixture::new(work, plan, weights, op))?,
             Op::Residual(op) => self.instructions.push(Instruction::Run(residual::lower(self.work, op)?)),
             Op::KeepOutputRows => self.instructions.push(Instruction::Keep(Keep::new(self.work)?)),
-            #[allow(unreachable_patterns)]
-            _ => bail!(Unsupported, "CUDA has no kernel for one of this flow's operations: use the CPU"),
         }
         Ok(())
     }

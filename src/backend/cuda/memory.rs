@@ -125,6 +125,12 @@ impl Memory for Buffer {
         Buffer::write(self, offset, bytes)
     }
 
+    fn clear(&mut self, bytes: Range<usize>) -> Result<()> {
+        let start = self.at(bytes.start, bytes.len())?;
+        // SAFETY: the range lies in this buffer, which is not freed before the queue has been waited for.
+        unsafe { self.gpu.device.lock().clear(start, bytes.len()) }
+    }
+
     fn copy_from(&mut self, source: &dyn Memory, bytes: usize) -> Result<()> {
         let (from, to) = (Self::of(source).at(0, bytes)?, self.at(0, bytes)?);
         let mut device = self.gpu.device.lock();

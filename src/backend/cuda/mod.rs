@@ -6,6 +6,7 @@ mod device;
 mod driver;
 mod epilogue;
 mod experts;
+mod extras;
 mod graphs;
 mod grouped;
 mod history;
@@ -22,6 +23,7 @@ mod program;
 mod residual;
 mod rows;
 mod step;
+mod visit;
 mod weights;
 mod workspace;
 
@@ -37,7 +39,7 @@ use super::cpu::Quantiser;
 use super::{Backend, Program, Progress, WeightBytes};
 use crate::memory::Allocator;
 use crate::plan::Plan;
-use crate::{KvDtype, ModelOptions, Precision, Result, Weights};
+use crate::{KvCache, KvDtype, ModelOptions, Precision, Result, Weights};
 
 pub(crate) struct Cuda {
     gpu: Arc<Gpu>,
@@ -60,12 +62,12 @@ impl Backend for Cuda {
     }
 
     fn measure(&self, plan: &Plan, options: ModelOptions) -> Result<(WeightBytes, KvDtype)> {
-        lowering::check_supported(plan)?;
+        lowering::check_supported(plan, kv_dtype(options))?;
         Ok((WeightBytes::of(plan, |index| weights::packed_bytes(&plan.matrices[index], options)), kv_dtype(options)))
     }
 
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
-        lowering::check_supported(plan)?;
+        lowering::check_supported(plan, kv_dtype(options))?;
         let (quantised, done) = match options.weights {
             Weights::Stored => (None, 0.0),
             weights => (Some(self.quantiser.quantise(plan, weights, &mut |share| progress(0.75 * share))?), 0.75),
@@ -77,5 +79,9 @@ impl Backend for Cuda {
 }
 
 fn kv_dtype(options: ModelOptions) -> KvDtype {
-    if options.precision == Precision::Exact { KvDtype::F32 } else { KvDtype::Bf16 }
+    match (options.precision, options.kv_cache) {
+        (Precision::Exact, _) => KvDtype::F32,
+        (Precision::Fast, KvCache::Full) => KvDtype::Bf16,
+        (Precision::Fast, KvCache::Q8) => KvDtype::I8,
+    }
 }

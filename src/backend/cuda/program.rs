@@ -1,31 +1,46 @@
 //! Runs steps of a lowered plan.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::device::{Command, Device};
-use super::graphs::Graphs;
+use super::extras::ExtrasMemory;
+use super::graphs::{Graphs, MAX_GRAPHS};
 use super::lowering::{self, Instruction, Lowering};
 use super::memory::Gpu;
 use super::step::{Operation, STEP_TOKENS, Shape, Tiling};
 use super::weights::DeviceWeights;
 use super::workspace::Workspace;
 use crate::Result;
-use crate::backend::{Program, Span, WeightBytes};
+use crate::backend::{Program, Span, WeightBytes, check_cancelled};
 use crate::cache::KvDtype;
 use crate::error::ensure;
-use crate::plan::{MatrixId, Plan};
+use crate::plan::{BufferId, MatrixId, Plan};
+
+/// A step in more stretches than this would push its own graphs out, so it gets none.
+const MAX_CAPTURED_STRETCHES: usize = MAX_GRAPHS / 4;
+
+/// The instructions between two visits of the host, in a step of some shape.
+#[derive(Clone, PartialEq)]
+struct Stretch(Shape, Range<usize>);
+
+/// Holding this also makes the workspace a step's own.
+struct Turn {
+    graphs: Graphs<Stretch>,
+    extras: ExtrasMemory,
+}
 
 pub(super) struct CudaProgram {
     instructions: Vec<Instruction>,
     /// The instructions point into these two.
     work: Workspace,
-    _weights: Arc<DeviceWeights>,
+    weights: Arc<DeviceWeights>,
     weight_bytes: WeightBytes,
     tiling: Tiling,
     output_width: usize,
-    graphs: Mutex<Graphs<Shape>>,
+    turn: Mutex<Turn>,
 }
 
 impl CudaProgram {
@@ -39,16 +54,17 @@ impl CudaProgram {
             instructions,
             work,
             weight_bytes: WeightBytes::of(plan, |index| weights[MatrixId(index)].bytes()),
-            _weights: weights,
+            weights,
             tiling,
             output_width: plan.width(plan.output),
-            graphs: Mutex::new(Graphs::new()),
+            turn: Mutex::new(Turn { graphs: Graphs::new(), extras: ExtrasMemory::new(plan.width(BufferId(0))) }),
         })
     }
 
-    fn record(&self, mut shape: Shape) -> Vec<Command> {
+    /// Visits come before rows are dropped, so every stretch starts with all of them.
+    fn record(&self, Stretch(mut shape, range): Stretch) -> Vec<Command> {
         let mut commands = Vec::new();
-        for instruction in &self.instructions {
+        for instruction in &self.instructions[range] {
             match instruction {
                 Instruction::Run(operation) => operation.record(shape, &mut commands),
                 Instruction::Keep(_) if shape.kept == 0 => break,
@@ -56,23 +72,31 @@ impl CudaProgram {
                     keep.record(shape, &mut commands);
                     shape.rows = shape.kept;
                 }
+                Instruction::Visit(_) => {}
             }
         }
         commands
     }
 
     /// # Safety
-    /// `step` must describe a step of this shape whose caches and outputs are live and large enough, and must
-    /// itself live until the queue has been waited for.
-    unsafe fn enqueue(&self, device: &mut dyn Device, shape: Shape, step: &[u8]) -> Result<()> {
+    /// `step` must describe a step of the stretch's shape whose memory is live and large enough, and must itself live
+    /// until the queue has been waited for.
+    unsafe fn enqueue(
+        &self,
+        device: &mut dyn Device,
+        graphs: Option<&mut Graphs<Stretch>>,
+        stretch: Stretch,
+        step: &[u8],
+    ) -> Result<()> {
         // SAFETY: the caller's promise. All other addresses are of memory that this program owns, sized at load for
-        // the largest step. Earlier steps have been waited for.
+        // the largest step. Earlier stretches have been waited for.
         unsafe {
-            device.upload(step, self.work.step)?;
-            if shape.rows == shape.spans {
-                self.graphs.lock().run(device, shape, || self.record(shape))
-            } else {
-                device.submit(&self.record(shape))
+            if stretch.1.start == 0 {
+                device.upload(step, self.work.step)?;
+            }
+            match graphs.filter(|_| !stretch.1.is_empty()) {
+                Some(graphs) => graphs.run(device, stretch.clone(), || self.record(stretch.clone())),
+                None => device.submit(&self.record(stretch)),
             }
         }
     }
@@ -91,20 +115,43 @@ impl Program for CudaProgram {
         STEP_TOKENS
     }
 
+    fn derive(&self, plan: &Plan) -> Result<Box<dyn Program>> {
+        lowering::check_supported(plan, self.kv_dtype())?;
+        Ok(Box::new(Self::new(&self.work.gpu, plan, self.weights.clone(), self.kv_dtype())?))
+    }
+
+    fn takes_extras(&self) -> bool {
+        true
+    }
+
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()> {
-        let (shape, step) = self.tiling.describe(spans, self.output_width)?;
+        let (gpu, Turn { graphs, extras }) = (&self.work.gpu, &mut *self.turn.lock());
+        let (shape, step) = self.tiling.describe(spans, &extras.upload(gpu, spans)?, self.output_width)?;
         ensure!(shape.rows <= STEP_TOKENS, Internal, "a step of {} tokens is too large", shape.rows);
-        // The lock also makes the workspace this step's own.
-        let device = &mut **self.work.gpu.device.lock();
-        // SAFETY: the spans hold their memory until this returns, and the engine has checked tokens and room.
-        let enqueued = unsafe { self.enqueue(device, shape, &step) };
-        // Even after a failure, nothing may be left running on memory that the caller is free to drop.
-        enqueued.and(device.finish())
+        let heeded = self.instructions.iter().enumerate().filter_map(|(index, instruction)| match instruction {
+            Instruction::Visit(visit) if visit.is_heeded(spans) => Some((index, Some(visit))),
+            _ => None,
+        });
+        let stops: Vec<_> = heeded.chain([(self.instructions.len(), None)]).collect();
+        let (is_captured, mut start) = (shape.rows == shape.spans && stops.len() <= MAX_CAPTURED_STRETCHES, 0);
+        for (end, visit) in stops {
+            check_cancelled(spans)?;
+            {
+                let (device, graphs) = (&mut **gpu.device.lock(), is_captured.then_some(&mut *graphs));
+                // SAFETY: the spans hold their memory until this returns, and the engine has checked tokens and room.
+                let enqueued = unsafe { self.enqueue(device, graphs, Stretch(shape, start..end), &step) };
+                // Even after a failure, nothing may be left running on memory that the caller is free to drop.
+                enqueued.and(device.finish())?;
+            }
+            visit.map_or(Ok(()), |visit| visit.run(gpu, spans))?;
+            start = end + 1;
+        }
+        Ok(())
     }
 }
 
 impl Drop for CudaProgram {
     fn drop(&mut self) {
-        self.graphs.get_mut().clear(&mut **self.work.gpu.device.lock());
+        self.turn.get_mut().graphs.clear(&mut **self.work.gpu.device.lock());
     }
 }

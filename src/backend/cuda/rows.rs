@@ -1,4 +1,4 @@
-//! The operations that only fill or move rows.
+//! The operations that fill, move, add or norm rows.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -8,7 +8,7 @@ use super::step::{Operation, Shape};
 use super::weights::{DeviceMatrix, MatrixArguments};
 use super::workspace::{Rows, Workspace};
 use crate::Result;
-use crate::plan::{BufferId, Rotary};
+use crate::plan::{BufferId, Normalize, Rotary};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,6 +41,28 @@ pub(super) fn turns(work: &mut Workspace, rotary: &Rotary) -> Result<impl Operat
     let (frequencies, magnitude) = (work.holding(&rotary.frequencies)?, rotary.magnitude);
     let arguments = TurnsArguments { frequencies, tokens: work.step, turns: work.turns, magnitude, unused: 0 };
     work.per_row(Variant::Turns, 1, 64, arguments)
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct NormalizeArguments {
+    input: Rows,
+    output: Rows,
+    gain: Address,
+    group: u32,
+    epsilon: f32,
+}
+
+pub(super) fn normalize(work: &mut Workspace, op: &Normalize) -> Result<impl Operation + use<>> {
+    let (input, output, gain) = (work.buffer(op.input)?, work.buffer(op.output)?, work.holding(&op.norm.gain)?);
+    let arguments = NormalizeArguments { input, output, gain, group: op.group as u32, epsilon: op.norm.epsilon };
+    let threads = arguments.group.next_multiple_of(32).min(256);
+    work.per_row(Variant::Normalize, op.norm.gain.len() / op.group, threads, arguments)
+}
+
+pub(super) fn add(work: &mut Workspace, input: Rows, output: BufferId) -> Result<impl Operation + use<>> {
+    let output = work.buffer(output)?;
+    work.per_column(Variant::Add, output, [input, output])
 }
 
 #[repr(C)]

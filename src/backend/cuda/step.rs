@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::device::{Address, Command};
+use super::extras::TokenExtras;
 use super::memory::Buffer;
 use crate::Result;
 use crate::backend::{Span, output_rows};
@@ -19,8 +20,12 @@ struct Token {
     latents: Address,
     state_before: Address,
     state_after: Address,
+    mask: Address,
+    embedding: Address,
     id: u32,
     position: u32,
+    last_slot: u32,
+    turn_position: u32,
     /// This and the next belong to the row of this index among those whose output is wanted.
     output: Address,
     source_row: u32,
@@ -88,8 +93,8 @@ impl Tiling {
         Ok(self.most_scores / pools)
     }
 
-    /// Describes a step whose output rows have `output_width` values.
-    pub fn describe(self, spans: &[Span], output_width: usize) -> Result<(Shape, Vec<u8>)> {
+    /// Describes a step whose output rows have `output_width` values. `extras` has an entry for each token.
+    pub fn describe(self, spans: &[Span], extras: &[TokenExtras], output_width: usize) -> Result<(Shape, Vec<u8>)> {
         let (mut tokens, mut tiles, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
         for span in spans {
             let queries = tokens.len() * self.group..(tokens.len() + span.tokens.len()) * self.group;
@@ -103,8 +108,13 @@ impl Tiling {
                 shared.state_after = Buffer::of(state.recurrent).address;
                 shared.state_before = Buffer::of(state.start.as_deref().unwrap_or(state.recurrent)).address;
             }
-            let rows = span.tokens.iter().zip(span.position as u32..);
-            tokens.extend(rows.map(|(&id, position)| Token { id, position, ..shared }));
+            for (index, &id) in span.tokens.iter().enumerate() {
+                let (TokenExtras { mask, embedding }, position) =
+                    (extras[tokens.len()], (span.position + index) as u32);
+                let last_slot = if mask == 0 { position } else { (span.position + span.tokens.len() - 1) as u32 };
+                let turn_position = span.turn_position(index) as u32;
+                tokens.push(Token { mask, embedding, id, position, last_slot, turn_position, ..shared });
+            }
             for row in 0..span.outputs {
                 outputs.push(Buffer::of(span.output).at(4 * row * output_width, 4 * output_width)?);
             }

@@ -47,7 +47,9 @@ impl RowOrder {
     /// The one that suits each of a plan's matrices.
     fn of_matrices(plan: &Plan) -> Vec<Self> {
         let mut orders = vec![Self::Plain; plan.matrices.len()];
-        for pair in plan.ops.windows(2) {
+        // A flow that shares these weights may do without the visits.
+        let ops: Vec<_> = plan.ops.iter().filter(|op| !matches!(op, Op::Visit(_))).collect();
+        for pair in ops.windows(2) {
             if let [Op::Linear(linear), Op::Attention(op)] = pair {
                 orders[linear.matrix.0] = if linear.output == op.qkv { Self::feeding(plan, op) } else { Self::Plain };
             }

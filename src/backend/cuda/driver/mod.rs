@@ -99,8 +99,7 @@ impl Device for Driver {
         // SAFETY: the memory that is cleared, or freed again, has just been allocated.
         unsafe {
             self.call(&action, || sys::cuMemAlloc_v2(&mut address, bytes))?;
-            let cleared = self.call(&action, || sys::cuMemsetD8Async(address, 0, bytes, self.stream));
-            cleared.inspect_err(|_| self.free(address))?;
+            self.clear(address, bytes).inspect_err(|_| self.free(address))?;
         }
         Ok(address)
     }
@@ -127,7 +126,15 @@ impl Device for Driver {
         self.call("copying from the device", copy).and(self.finish())
     }
 
+    unsafe fn clear(&mut self, start: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call("clearing device memory", || unsafe { sys::cuMemsetD8Async(start, 0, bytes, self.stream) })
+    }
+
     unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
         self.call("copying on the device", || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream) })
     }

@@ -15,10 +15,11 @@ KERNEL(WARPS * WARP, 1)(const Arguments a) {
     u8* cache = a.tokens[q.row].cache;
 
     float sums[SLICE / WARP] = {}, peak = NO_PEAK, weight = 0;
-    for (u32 start = split * CHUNK; start <= q.position; start += a.partials.splits * CHUNK) {
-        const u32 count = least(CHUNK, q.position + 1 - start);
+    for (u32 start = split * CHUNK; start <= q.last_slot; start += a.partials.splits * CHUNK) {
+        const u32 seen = q.seen(start);
+        if (!seen) continue;
         float score = minus_infinity();
-        if (lane < count) {
+        if (seen >> lane & 1) {
             const float* key = a.cache.f32_key(cache, blockIdx.y, start + lane, 0);
             score = 0;
             for (u32 dim = 0; dim < a.cache.head_dim; dim++) score += query[dim] * key[dim * CACHE_BLOCK];
@@ -29,7 +30,8 @@ KERNEL(WARPS * WARP, 1)(const Arguments a) {
         peak = new_peak, weight = weight * fade + weights[lane];
         sync_warp();
         UNROLL for (u32 i = 0; i < SLICE / WARP; i++) sums[i] *= fade;
-        for (u32 key = 0; key < count; key++) {
+        for (u32 key = 0; key < CHUNK; key++) {
+            if (!(seen >> key & 1)) continue;
             const float* value = a.cache.f32_value(cache, blockIdx.y, start + key, first_dim);
             UNROLL for (u32 i = 0; i < SLICE / WARP; i++) sums[i] += weights[key] * value[i * WARP];
         }

@@ -13,7 +13,14 @@ struct QueryTile {
 };
 
 struct Query {
-    u32 row, head, position;
+    u32 row, head, last_slot;
+    const u32* mask;
+
+    // A bit for each slot that it sees, of the chunk from `start` on.
+    DEVICE u32 seen(u32 start) const {
+        if (start > last_slot) return 0;
+        return (mask ? mask[start / CHUNK] : ~0u) & ~0u >> (CHUNK - 1 - least(last_slot - start, CHUNK - 1));
+    }
 };
 
 struct Arguments {
@@ -29,11 +36,12 @@ struct Arguments {
     DEVICE bool find_work(QueryTile& tile, u32& split) const {
         const u32 index = blockIdx.x * WARPS + warp_index();
         tile = tiles[tile_count - 1 - index % tile_count], split = index / tile_count;
-        return split < partials.used_splits(query(tile, tile.count - 1).position);
+        return split < partials.used_splits(query(tile, tile.count - 1).last_slot);
     }
     DEVICE Query query(QueryTile tile, u32 index) const {
         const u32 group = cache.heads / cache.kv_heads, number = tile.first + index;
-        return {number / group, blockIdx.y * group + number % group, tokens[number / group].position};
+        const Token& token = tokens[number / group];
+        return {number / group, blockIdx.y * group + number % group, token.last_slot, token.mask};
     }
     DEVICE const float* components(Query q) const { return queries.row(q.row) + q.head * cache.padded_dim; }
     DEVICE void write(Query q, u32 split, u32 dim, float sum, float peak, float weight) const {

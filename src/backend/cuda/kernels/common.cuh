@@ -13,7 +13,11 @@ struct Token {
     // Its sequence's recurrent state before the step and after it, which may be the same memory.
     const float* state_before;
     float* state_after;
-    u32 id, position;
+    // Null, or a bit for each slot of the cache that it sees. Null, or the row that stands in for its id.
+    const u32* mask;
+    const float* embedding;
+    // `position` is its slot in the cache. It sees none past `last_slot`, and is turned by `turn_position`.
+    u32 id, position, last_slot, turn_position;
     // These two belong to the row of this index among those whose output is wanted.
     float* output;
     u32 source_row;
@@ -162,6 +166,21 @@ DEVICE void load_within(const typename Number::Element* row, u32 column, u32 wid
 
 template <class Number> DEVICE void store_octet(typename Number::Element* address, const Octet& x) {
     UNROLL for (u32 pack = 0; pack < Number::WORDS; pack++) store(address + 4 * pack, Number::narrow(x, pack));
+}
+
+// An octet of signed bytes.
+using Bytes = Pack<u32, 2>;
+
+// Called by a whole warp, whose octets share the scale that this gives.
+DEVICE float round_to_bytes(const Octet& x, Bytes& bytes) {
+    float peak = 1e-30f, poison = 0;
+    // Bytes cannot hold NaN or infinity, so the scale carries them.
+    UNROLL for (u32 i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(x[i])), poison += x[i] * 0;
+    peak = lanes_max(poison == 0 ? peak : as_float(0x7f800000));
+    const float inverse = 127 / peak;
+    bytes = {};
+    UNROLL for (u32 i = 0; i < 8; i++) bytes.at[i / 4] |= u32(round_to_int(x[i] * inverse) & 0xff) << i % 4 * 8;
+    return peak / 127;
 }
 
 // The Hadamard rotation of a block of `width` columns, an octet in each lane. As on the CPU, where the weights were

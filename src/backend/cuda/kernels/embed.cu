@@ -14,6 +14,11 @@ KERNEL(WARP, 1)(const Arguments a) {
     const Matrix& m = a.table;
     const u32 id = a.tokens[blockIdx.y].id, start = blockIdx.x * BLOCK, column = start + 8 * lane_index();
     Octet x = {};
+    if (const float* embedding = a.tokens[blockIdx.y].embedding) {
+        load_within(embedding, column, a.output.width, x);
+        if (column < m.columns) store_octet<F32>(a.output.row(blockIdx.y) + column, x);
+        return;
+    }
     if (column < m.columns) {
         // The lane that would hold these columns in a product.
         const u32 holder = id % TILE / 2 * 4 + column / 8 % 4;

@@ -19,7 +19,7 @@ struct Epilogue {
     Finish finish;
 };
 
-// Queries go to the output, keys and values to the cache.
+// Queries go to the output, keys and values to a cache of f32 or BF16.
 DEVICE void rotate_and_append(const Epilogue& e, u32 row, u32 pair, float a, float b) {
     const CacheLayer& c = e.cache;
     const u32 head_pairs = c.head_dim / 2, head = pair / head_pairs, dim = pair % head_pairs * 2;
@@ -36,10 +36,10 @@ DEVICE void rotate_and_append(const Epilogue& e, u32 row, u32 pair, float a, flo
     UNROLL for (u32 i = 0; i < 2; i++) {
         const float x = i == 0 ? a : b;
         const u32 at = dim + i;
-        if (c.is_f32) {
+        if (c.element_bytes == 4) {
             *(is_value ? c.f32_value(cache, kv_head, position, at) : c.f32_key(cache, kv_head, position, at)) = x;
         } else {
-            *(is_value ? c.bf16_value(cache, kv_head, position, at) : c.bf16_key(cache, kv_head, position, at)) =
+            *(is_value ? c.value<u16>(cache, kv_head, position, at) : c.key<u16>(cache, kv_head, position, at)) =
                 u16(pack_bf16(x, 0));
         }
     }

@@ -29,7 +29,7 @@ DEVICE void enter(const Arguments& a, u32 row, u32 place) {
     }
 }
 
-DEVICE void fill_pool(const Arguments& a, u32 first_row, u32 rows, u32 pool) {
+DEVICE void fill_pool(const Arguments& a, u32 first_row, u32 rows, u32 pool, bool is_last) {
     const Token& first = a.tokens[first_row];
     const u32 dim = a.history.width, start = pool * a.pool_tokens;
     const u32 earlier = first.position > start ? first.position - start : 0;
@@ -42,21 +42,22 @@ DEVICE void fill_pool(const Arguments& a, u32 first_row, u32 rows, u32 pool) {
     for (u32 place = earlier; place < filled; place++) enter(a, row(place), place);
 
     for (u32 i = lane_index(); i < dim; i += WARP) {
-        if (filled < a.pool_tokens) {
+        if (filled == a.pool_tokens) {
+            // Each channel has its own softmax over the pool's tokens.
+            float peak = minus_infinity(), sum = 0, total = 0;
+            for (u32 place = 0; place < filled; place++) peak = fmaxf(peak, entry(place)[dim + i]);
             for (u32 place = 0; place < filled; place++) {
-                float* kept = first.state_after + kept_at(place);
-                kept[i] = entry(place)[i], kept[dim + i] = entry(place)[dim + i];
+                const float weight = expf(entry(place)[dim + i] - peak);
+                sum += weight * entry(place)[i], total += weight;
             }
-            continue;
+            a.history.set(first.latents, a.history.start(pool) + i, sum / total);
         }
-        // Each channel has its own softmax over the pool's tokens.
-        float peak = minus_infinity(), sum = 0, total = 0;
-        for (u32 place = 0; place < filled; place++) peak = fmaxf(peak, entry(place)[dim + i]);
-        for (u32 place = 0; place < filled; place++) {
-            const float weight = expf(entry(place)[dim + i] - peak);
-            sum += weight * entry(place)[i], total += weight;
+        // Free places become zeros, so that a saved state holds nothing of tokens that were rewound.
+        for (u32 place = 0; is_last && place < a.pool_tokens; place++) {
+            const bool is_used = place < filled % a.pool_tokens;
+            float* kept = first.state_after + kept_at(place);
+            kept[i] = is_used ? entry(place)[i] : 0, kept[dim + i] = is_used ? entry(place)[dim + i] : 0;
         }
-        a.history.set(first.latents, a.history.start(pool) + i, sum / total);
     }
 }
 
@@ -65,7 +66,7 @@ KERNEL(WARP, 1)(const Arguments a) {
     const u32 first_row = a.tokens[blockIdx.y].first_row, rows = a.tokens[blockIdx.y].rows;
     const u32 position = a.tokens[first_row].position, last = (position + rows - 1) / a.pool_tokens;
     for (u32 pool = position / a.pool_tokens + blockIdx.x; pool < last; pool += gridDim.x) {
-        fill_pool(a, first_row, rows, pool);
+        fill_pool(a, first_row, rows, pool, false);
     }
-    if (blockIdx.x == 0) fill_pool(a, first_row, rows, last);
+    if (blockIdx.x == 0) fill_pool(a, first_row, rows, last, true);
 }

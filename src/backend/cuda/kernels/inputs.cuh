@@ -38,19 +38,10 @@ template <class Number> DEVICE void encode_octet(const Octet& x, const Inputs& o
 }
 
 template <> DEVICE void encode_octet<I8>(const Octet& x, const Inputs& out, u32 token, u32 column) {
-    float peak = 1e-30f, poison = 0;
-    // Bytes cannot hold NaN or infinity, so the scale carries them.
-    UNROLL for (u32 i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(x[i])), poison += x[i] * 0;
-    peak = lanes_max(poison == 0 ? peak : as_float(0x7f800000));
-    const float inverse = 127 / peak;
-    Pack<u32, 2> words = {};
-    UNROLL for (u32 word = 0; word < 2; word++) {
-        UNROLL for (u32 byte = 0; byte < 4; byte++) {
-            words.at[word] |= u32(round_to_int(x[4 * word + byte] * inverse) & 0xff) << 8 * byte;
-        }
-    }
-    if (column < out.columns) store(out.at<I8>(token, column), words);
-    if (lane_index() == 0) out.block_scale(token, column / BLOCK) = peak / 127;
+    Bytes bytes;
+    const float scale = round_to_bytes(x, bytes);
+    if (column < out.columns) store(out.at<I8>(token, column), bytes);
+    if (lane_index() == 0) out.block_scale(token, column / BLOCK) = scale;
 }
 
 // What to divide a row by, so that half precision holds its length and therefore each of its values.

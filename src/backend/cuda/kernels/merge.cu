@@ -9,7 +9,7 @@ struct Arguments {
 KERNEL(128, 1)(const Arguments a) {
     await_predecessor();
     const Partials& p = a.partials;
-    const u32 row = blockIdx.y, head = blockIdx.x, used = p.used_splits(a.tokens[row].position);
+    const u32 row = blockIdx.y, head = blockIdx.x, used = p.used_splits(a.tokens[row].last_slot);
     float peak = NO_PEAK;
     for (u32 split = lane_index(); split < used; split += WARP) peak = fmaxf(peak, p.of(row, head, split)[p.width]);
     peak = lanes_max(peak);
@@ -20,6 +20,6 @@ KERNEL(128, 1)(const Arguments a) {
             const float fade = expf(partial[p.width] - peak);
             sum += fade * partial[dim], weight += fade * partial[p.width + 1];
         }
-        p.result(row, head, dim) = sum / weight;
+        p.result(row, head, dim) = Partials::mean(sum, weight);
     }
 }

@@ -13,8 +13,11 @@ struct Partials {
     float* data;
     u32 heads, width, splits, chunk;
 
-    // Those that a token at `position` must write, even if it sees nothing in them.
-    DEVICE u32 used_splits(u32 position) const { return least(splits, position / chunk + 1); }
+    // A query that sees nothing gets zeros.
+    static DEVICE float mean(float sum, float weight) { return weight == 0 ? 0 : sum * (1 / weight); }
+
+    // Those that a token must write, even if it sees nothing in them.
+    DEVICE u32 used_splits(u32 last_slot) const { return least(splits, last_slot / chunk + 1); }
     DEVICE float* of(u32 row, u32 head, u32 split) const {
         return data + ((u64(row) * heads + head) * splits + split) * (width + 2);
     }
@@ -23,7 +26,7 @@ struct Partials {
     DEVICE void write(u32 row, u32 head, u32 split, u32 dim, float sum, float peak, float weight) const {
         if (head >= heads || dim >= width) return;
         if (splits == 1) {
-            result(row, head, dim) = sum * (1 / weight);
+            result(row, head, dim) = mean(sum, weight);
             return;
         }
         float* out = of(row, head, split);

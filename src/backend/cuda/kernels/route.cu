@@ -14,7 +14,7 @@ struct Arguments {
     Batch* batches;
     u32 tokens, chosen, groups, kept_groups, batch_slots, most_batches;
     float scale;
-    u32 normalizes, chooses, sorts;
+    u32 normalizes, is_softmax, chooses, sorts, unused;
 };
 
 // Groups are ranked by the sum of their two best.
@@ -38,7 +38,14 @@ DEVICE void drop_groups(const Arguments& a, float* ranks) {
 DEVICE void choose(const Arguments& a, u32 token) {
     SHARED float ranks[MAX_EXPERTS];
     const float* logits = a.logits.row(token);
-    const auto score = [&](u32 expert) { return sigmoid(logits[expert]); };
+    float peak = LOWEST_RANK, sum = 0;
+    if (a.is_softmax) {
+        for (u32 expert = lane_index(); expert < a.logits.width; expert += WARP) peak = fmaxf(peak, logits[expert]);
+        peak = lanes_max(peak);
+        for (u32 expert = lane_index(); expert < a.logits.width; expert += WARP) sum += expf(logits[expert] - peak);
+        sum = lanes_sum(sum);
+    }
+    const auto score = [&](u32 i) { return a.is_softmax ? expf(logits[i] - peak) / sum : sigmoid(logits[i]); };
     for (u32 expert = threadIdx.x; expert < a.logits.width; expert += THREADS) {
         ranks[expert] = fmaxf(score(expert) + a.bias[expert], LOWEST_RANK);
     }

@@ -61,7 +61,7 @@ template <u32 TOKENS> struct Sums<I8, TOKENS> : TensorSums<TOKENS> {
             UNROLL for (u32 i = 0; i < 4; i++) rows.at[i] = w.bytes(i % 2, octet, i / 2);
             UNROLL for (u32 group = 0; group < this->GROUPS; group++) {
                 if (8 * group >= in.tokens) continue;
-                const auto x = this->template operand<Pack<u32, 2>, I8>(in, group, grain, octet);
+                const auto x = this->template operand<Bytes, I8>(in, group, grain, octet);
                 mma_s8(integers[group], rows, x.at[0], x.at[1]);
             }
         }

@@ -14,7 +14,7 @@ KERNEL(64, 1)(const Arguments a) {
     float* out = a.turns.row(blockIdx.y);
     for (u32 i = threadIdx.x; 2 * i < a.turns.width; i += blockDim.x) {
         // The angle is rounded to f32 as it was in training.
-        const float angle = float(a.tokens[blockIdx.y].position) * a.frequencies[i];
+        const float angle = float(a.tokens[blockIdx.y].turn_position) * a.frequencies[i];
         out[2 * i] = cosf(angle) * a.magnitude, out[2 * i + 1] = sinf(angle) * a.magnitude;
     }
 }
