@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use cudarc::driver::{result, sys};
-use tenon::{ErrorKind, ModelOptions, Sampler, Sampling, Sequence};
+use tenon::{ErrorKind, Flow, FlowStage, ModelOptions, Sampler, Sampling, Sequence};
 
 use crate::common::*;
 use crate::{DEVICE, FAST, cuda, with_room};
@@ -68,6 +68,20 @@ fn experts_and_pools_are_chosen_within_the_graph() {
         (2..5).for_each(|token| sequence.decode(token).unwrap());
         assert_eq!(watched.map(|counter| counter.load(SeqCst)), [3, 0, 0, 0], "{name}");
     }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn forks_and_captures_that_nobody_reads_stay_on_the_device() {
+    let (_alone, counters) = (DEVICE.write(), counters());
+    let model = cuda().load(fixture("kimi-linear"), FAST).unwrap();
+    let flow = Flow::new(model.config()).last_token_logits().after_layers([FlowStage::capture("unread")]);
+    let mut sequence = with_room(&model.with_flow(&flow.assemble().unwrap()).unwrap(), 9);
+    sequence.prefill(&[1, 2, 3]).unwrap();
+    let watched = [&counters.replays, &counters.bytes_downloaded];
+    watched.iter().for_each(|counter| counter.store(0, SeqCst));
+    sequence.fork(Default::default()).unwrap().decode(4).unwrap();
+    assert_eq!(watched.map(|counter| counter.load(SeqCst)), [1, 0]);
 }
 
 #[test]

@@ -13,31 +13,38 @@ fn generated(seed: u64) -> Generated {
     Generated::new([Family::Kimi, Family::Glm, Family::Deepseek][seed as usize % 3], seed, !seed.is_multiple_of(4))
 }
 
+/// How the errors of many rows become one.
+type Statistic = fn(&[Vec<f32>], &[Vec<f32>]) -> f64;
+
 /// Rounding a vector costs 0.0017 of its length in BF16, and 0.007 in bytes; errors add in squares, and a factor of
-/// three allows for the gain of random layers. Rounding may flip a near-tied choice of expert or pool, so only exact
-/// mode is held to its worst row.
-fn check(logits: &[Vec<f32>], expected: &[Vec<f32>], options: ModelOptions, layers: u32, case: &str) {
+/// three allows for the gain of random layers. Exact mode is always held to its worst row.
+fn check_by(
+    statistic: Statistic,
+    [logits, expected]: [&[Vec<f32>]; 2],
+    options: ModelOptions,
+    layers: u32,
+    case: &str,
+) {
     const PLACES_PER_LAYER: u32 = 12;
-    let rounded =
-        |each: f64| (median_error(logits, expected), 3.0 * each * f64::from(PLACES_PER_LAYER * layers).sqrt());
+    let rounded = |each: f64| (statistic(logits, expected), 3.0 * each * f64::from(PLACES_PER_LAYER * layers).sqrt());
     let (error, tolerance) = match (options.precision, options.weights) {
         (Precision::Exact, _) => (worst_error(logits, expected), 1e-4),
         (Precision::Fast, Weights::Stored) => rounded(0.0017),
         (Precision::Fast, _) => rounded(0.007),
     };
-    eprintln!(
-        "DBG {error:.2e} {:.2e} {tolerance:.2e} {options:?} {}",
-        worst_error(logits, expected),
-        &case[..case.len().min(20)]
-    );
     assert!(error < tolerance, "{error} for {options:?} of {case}");
 }
 
-fn check_built(built: &BuiltModel, options: &[ModelOptions], steps: &[usize], case: &str) {
+/// By the median, since rounding may flip a near-tied choice of expert or pool.
+fn check(logits: &[Vec<f32>], expected: &[Vec<f32>], options: ModelOptions, layers: u32, case: &str) {
+    check_by(median_error, [logits, expected], options, layers, case);
+}
+
+fn check_built(built: &BuiltModel, statistic: Statistic, options: &[ModelOptions], steps: &[usize], case: &str) {
     let ((_shared, cuda), tokens) = (shared_cuda(), random_tokens(1, steps.iter().map(|step| step + 1).sum(), VOCAB));
     for &options in options {
         let logits = logits_in_steps(&cuda.load_built(built.clone(), options).unwrap(), &tokens, steps);
-        check(&logits, &logits_by_prefill(&yardstick(built, options), &tokens), options, 2, case);
+        check_by(statistic, [&logits, &logits_by_prefill(&yardstick(built, options), &tokens)], options, 2, case);
     }
 }
 
@@ -47,8 +54,8 @@ fn fast_mode_on_the_checkpoints() {
     let (_shared, cuda) = shared_cuda();
     for name in EXPERT_CHECKPOINTS {
         let (model, case) = (cuda.load(fixture(name), FAST).unwrap(), expected(name));
-        let steps = [case.tokens.len() - 9, 0, 0, 0, 4];
-        check(&logits_in_steps(&model, &case.tokens, &steps), &case.logits, FAST, 5, name);
+        check(&logits_by_prefill(&model, &case.tokens), &case.logits, FAST, 5, name);
+        check(&logits_by_decode(&model, &case.tokens[..9]), &case.logits[..9], FAST, 5, name);
     }
 }
 
@@ -58,7 +65,13 @@ fn fast_mode_on_the_checkpoints() {
 fn random_shapes_and_formats() {
     for seed in 0..12 {
         let (model, quantised) = (generated(seed), all_options().skip(2).nth(seed as usize / 3).unwrap());
-        check_built(&model.build(), &[EXACT, FAST, quantised], &[2, 35, 9], &format!("{seed}: {}", model.config));
+        check_built(
+            &model.build(),
+            median_error,
+            &[EXACT, FAST, quantised],
+            &[2, 0, 35, 0, 8],
+            &format!("{seed}: {}", model.config),
+        );
     }
 }
 
@@ -113,12 +126,15 @@ pub fn two_layers(delta_dim: usize, [heads, rank, shared]: [usize; 3], [routed, 
     ModelFlow::from_json(&config).unwrap().build(&mut tensors).unwrap()
 }
 
-/// Kimi K3's widths and routing; then heads and rows too wide for registers and shared memory, and a lone expert.
+/// Kimi K3's widths; then heads and rows too wide for registers and shared memory. All experts are chosen, so no
+/// choice can flip. Then K3's routing.
 #[test]
 #[ignore = "needs a card or the emulator"]
 fn published_widths_and_beyond() {
-    check_built(&two_layers(128, [3, 512, 64], [896, 16]), &[EXACT, FAST], &[18, 0, 17], "K3's widths");
-    check_built(&two_layers(150, [5, 600, 3], [1, 1]), &[EXACT, FAST], &[33, 0, 2], "wider");
+    let options = [EXACT, FAST, ModelOptions { weights: Weights::Q4, ..FAST }];
+    check_built(&two_layers(128, [3, 512, 64], [3, 3]), worst_error, &options, &[33, 0, 2], "K3's widths");
+    check_built(&two_layers(150, [5, 600, 3], [1, 1]), worst_error, &[EXACT, FAST], &[33, 0, 2], "wider");
+    check_built(&two_layers(8, [1, 8, 2], [896, 16]), worst_error, &[EXACT], &[9, 0], "K3's routing");
     let (_shared, cuda) = shared_cuda();
     let too_wide = cuda.load_built(two_layers(513, [1, 8, 2], [1, 1]), EXACT);
     assert_fails(too_wide, ErrorKind::Unsupported, &["delta attention", "512", "513"]);

@@ -1,10 +1,12 @@
 //! The CUDA back end. All tests are ignored by default: `scripts/test-cuda` runs them in the emulator, and
 //! `scripts/gpu-check` runs those that can run on a card.
 
+mod branches;
 #[path = "../common/mod.rs"]
 mod common;
 mod emulated;
 mod families;
+mod flows;
 mod operations;
 mod sequences;
 mod smollm;
@@ -39,13 +41,13 @@ fn with_room(model: &Model, max_tokens: usize) -> Sequence {
     model.sequence(SequenceOptions { max_tokens }).unwrap()
 }
 
-/// The logits after each token, when they arrive in steps of the given sizes.
+/// The logits after each token, when they arrive in steps of the given sizes, each followed by a single one.
 fn logits_in_steps(model: &Model, tokens: &[u32], steps: &[usize]) -> Vec<Vec<f32>> {
     let (mut sequence, mut rows) = (with_room(model, tokens.len()), Vec::new());
     for &step in steps {
-        // The last token of such a call is a step of its own.
-        let end = tokens.len().min(sequence.len() + step + 1);
-        sequence.prefill_with_logits(&tokens[sequence.len()..end], |row| rows.push(row.to_vec())).unwrap();
+        for count in [step, 1].into_iter().filter(|&count| count > 0) {
+            sequence.prefill_with_logits(&tokens[sequence.len()..][..count], |row| rows.push(row.to_vec())).unwrap();
+        }
     }
     rows
 }

@@ -67,7 +67,7 @@ impl Cut {
                 tile_heads,
                 chunk: 32,
                 slices,
-                resident_blocks: 16,
+                resident_blocks: 12,
             };
         }
         let variant = Variant::LatentBf16 { width: width.next_multiple_of(GRAIN), rank: rank.next_multiple_of(GRAIN) };

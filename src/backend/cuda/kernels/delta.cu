@@ -38,50 +38,64 @@ struct Head {
     float* after;
 
     DEVICE u32 channel(u32 part, u32 i) const { return part * a.output.width + index * a.dim + i; }
-    DEVICE u32 kept_at(u32 part, u32 input, u32 i) const { return (a.dim + part * earlier + input) * HEAD + i; }
-    // Counted from the oldest that the state keeps.
-    DEVICE float input(u32 part, u32 time, u32 i) const {
-        return time < earlier ? before[kept_at(part, time, i)] : a.qkv.row(first_row + time - earlier)[channel(part, i)];
+    DEVICE u32 kept_at(u32 part, u32 time) const { return (a.dim + part * earlier + time) * HEAD; }
+    // One token's components. Time is counted from the oldest that the state keeps.
+    DEVICE const float* inputs(u32 part, u32 time) const {
+        return time < earlier ? before + kept_at(part, time) : a.qkv.row(first_row + time - earlier) + channel(part, 0);
     }
-    DEVICE float convolved(u32 part, u32 token, u32 i) const {
-        const float* taps = a.convolution + u64(channel(part, i)) * a.taps;
-        float x = 0;
-        for (u32 tap = 0; tap < a.taps; tap++) x += taps[tap] * input(part, token + tap, i);
-        return x * sigmoid(x);
+    // A lane's components. Past the end it repeats the last, so that no branch keeps its loads from going out together.
+    DEVICE u32 component(u32 i) const { return least(i * WARP + lane_index(), a.dim - 1); }
+
+    DEVICE void convolve(u32 part, u32 token, float (&x)[HEAD / WARP]) const {
+        for (u32 tap = 0; tap < a.taps; tap++) {
+            const float *taps = a.convolution + u64(channel(part, 0)) * a.taps + tap, *input = inputs(part, token + tap);
+            UNROLL for (u32 i = 0; i < HEAD / WARP; i++) x[i] += taps[component(i) * a.taps] * input[component(i)];
+        }
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) x[i] *= sigmoid(x[i]);
     }
-    DEVICE float decay(u32 token, u32 i) const {
-        const float z = a.decay.row(first_row + token)[channel(0, i)] + a.decay_bias[channel(0, i)];
-        if (a.lower_bound != 0) return expf(a.lower_bound * sigmoid(a.rates[index] * z));
-        return expf(-a.rates[index] * (z > 20 ? z : log1pf(expf(z))));
+    DEVICE void decay(u32 token, float (&x)[HEAD / WARP]) const {
+        const float *raw = a.decay.row(first_row + token), rate = a.rates[index];
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) {
+            x[i] = raw[channel(0, component(i))] + a.decay_bias[channel(0, component(i))];
+        }
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) {
+            if (a.lower_bound != 0) x[i] = expf(a.lower_bound * sigmoid(rate * x[i]));
+            else x[i] = expf(-rate * (x[i] > 20 ? x[i] : log1pf(expf(x[i]))));
+        }
     }
 
     // Called by a warp.
     DEVICE void prepare(u32 part, u32 token, Prepared& out) const {
-        float squares = 0;
-        for (u32 i = lane_index(); i < HEAD; i += WARP) {
-            const float x = i >= a.dim ? 0 : part == DECAY ? decay(token, i) : convolved(part, token, i);
-            out.parts[part][i] = x, squares += x * x;
-        }
+        float x[HEAD / WARP] = {}, squares = 0, length = 1;
+        if (part == DECAY) decay(token, x);
+        else convolve(part, token, x);
         if (part == DECAY && lane_index() == 0) out.strength = sigmoid(a.strength.row(first_row + token)[index]);
-        if (part != QUERY && part != KEY) return;
-        const float length = sqrtf((lanes_sum(squares) + LENGTH_EPSILON) * float(part == QUERY ? a.dim : 1));
-        for (u32 i = lane_index(); i < HEAD; i += WARP) out.parts[part][i] /= length;
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) {
+            x[i] = i * WARP + lane_index() < a.dim ? x[i] : 0, squares += x[i] * x[i];
+        }
+        if (part == QUERY || part == KEY) {
+            length = sqrtf((lanes_sum(squares) + LENGTH_EPSILON) * float(part == QUERY ? a.dim : 1));
+        }
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) out.parts[part][i * WARP + lane_index()] = x[i] / length;
     }
     // Called by a warp.
     DEVICE void finish(u32 token, const float* output) const {
-        float squares = 0;
-        for (u32 i = lane_index(); i < a.dim; i += WARP) squares += output[i] * output[i];
+        float x[HEAD / WARP], squares = 0;
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) {
+            const float value = output[i * WARP + lane_index()];
+            x[i] = value * a.gain[component(i)] * sigmoid(a.gate.row(first_row + token)[channel(0, component(i))]);
+            squares += value * value;
+        }
         const float rms = sqrtf(lanes_sum(squares) / float(a.dim) + a.epsilon);
-        for (u32 i = lane_index(); i < a.dim; i += WARP) {
-            const float opening = sigmoid(a.gate.row(first_row + token)[channel(0, i)]);
-            a.output.row(first_row + token)[channel(0, i)] = output[i] / rms * a.gain[i] * opening;
+        UNROLL for (u32 i = 0; i < HEAD / WARP; i++) {
+            if (i * WARP + lane_index() < a.dim) a.output.row(first_row + token)[channel(0, component(i))] = x[i] / rms;
         }
     }
     // Oldest first, since the state may be updated in place.
     DEVICE void keep_inputs() const {
         for (u32 item = threadIdx.x; item < 3 * a.dim; item += THREADS) {
             const u32 part = item / a.dim, i = item % a.dim;
-            for (u32 time = 0; time < earlier; time++) after[kept_at(part, time, i)] = input(part, rows + time, i);
+            for (u32 time = 0; time < earlier; time++) after[kept_at(part, time) + i] = inputs(part, rows + time)[i];
         }
     }
 };

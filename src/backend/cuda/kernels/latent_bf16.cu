@@ -34,7 +34,7 @@ DEVICE u32 query_pair(const Arguments& a, const Work& w, u32 head, u32 column) {
     return pack_bf16(column < width ? query[column] : 0, column + 1 < width ? query[column + 1] : 0);
 }
 
-KERNEL(THREADS, RANK > 256 ? 1 : 2)(const Arguments a) {
+KERNEL(THREADS, 2)(const Arguments a) {
     SHARED Chunk chunks[2];
     SHARED Pack<float, 4> shares[THREADS / WARP][2][WARP];
     await_predecessor();

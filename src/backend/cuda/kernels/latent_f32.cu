@@ -2,7 +2,7 @@
 // and SLICE components of their results. A lane scores one row of a chunk, and then sums its components of all rows.
 #include "latent.cuh"
 
-KERNEL(WARP, 16)(const Arguments a) {
+KERNEL(WARP, 12)(const Arguments a) {
     SHARED float weights[WARP][HEADS];
     SHARED u64 starts[WARP];
     await_predecessor();
