@@ -76,7 +76,12 @@ fn random_shapes_and_formats() {
 }
 
 /// A layer of delta attention and one of latent attention, each before routed experts, with few heads.
-pub fn two_layers(delta_dim: usize, [heads, rank, shared]: [usize; 3], [routed, chosen]: [usize; 2]) -> BuiltModel {
+pub fn two_layers(
+    dtype: Dtype,
+    delta_dim: usize,
+    [heads, rank, shared]: [usize; 3],
+    [routed, chosen]: [usize; 2],
+) -> BuiltModel {
     let (d, own, value, width) = (32, 8, 8, 8);
     let config = json!({
         "model_type": "kimi_linear", "vocab_size": VOCAB, "hidden_size": d, "num_hidden_layers": 2, "mla_use_nope": true,
@@ -95,7 +100,8 @@ pub fn two_layers(delta_dim: usize, [heads, rank, shared]: [usize; 3], [routed, 
             let mean = if name.contains("norm") { 1.0 } else { 0.0 };
             let draws = random_tokens(tensors.len() as u64, shape.iter().product(), 2001).into_iter();
             let values: Vec<_> = draws.map(|draw| mean + spread * (draw as f32 / 1000.0 - 1.0)).collect();
-            let tensor = Tensor::from_bytes(&name, Dtype::Bf16, shape, Shape::SMALL.encode(&values)).unwrap();
+            let tensor =
+                Tensor::from_bytes(&name, dtype, shape, Shape { dtype, ..Shape::SMALL }.encode(&values)).unwrap();
             tensors.insert(name, tensor);
         }
     };
@@ -132,11 +138,11 @@ pub fn two_layers(delta_dim: usize, [heads, rank, shared]: [usize; 3], [routed, 
 #[ignore = "needs a card or the emulator"]
 fn published_widths_and_beyond() {
     let options = [EXACT, FAST, ModelOptions { weights: Weights::Q4, ..FAST }];
-    check_built(&two_layers(128, [3, 512, 64], [3, 3]), worst_error, &options, &[33, 0, 2], "K3's widths");
-    check_built(&two_layers(150, [5, 600, 3], [1, 1]), worst_error, &[EXACT, FAST], &[33, 0, 2], "wider");
-    check_built(&two_layers(8, [1, 8, 2], [896, 16]), worst_error, &[EXACT], &[9, 0], "K3's routing");
+    check_built(&two_layers(Dtype::Bf16, 128, [3, 512, 64], [3, 3]), worst_error, &options, &[33, 0, 2], "K3's widths");
+    check_built(&two_layers(Dtype::F16, 150, [5, 600, 3], [1, 1]), worst_error, &[EXACT, FAST], &[33, 0, 2], "wider");
+    check_built(&two_layers(Dtype::Bf16, 8, [1, 8, 2], [896, 16]), worst_error, &[EXACT], &[9, 0], "K3's routing");
     let (_shared, cuda) = shared_cuda();
-    let too_wide = cuda.load_built(two_layers(513, [1, 8, 2], [1, 1]), EXACT);
+    let too_wide = cuda.load_built(two_layers(Dtype::Bf16, 513, [1, 8, 2], [1, 1]), EXACT);
     assert_fails(too_wide, ErrorKind::Unsupported, &["delta attention", "512", "513"]);
 }
 

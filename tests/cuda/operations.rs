@@ -11,6 +11,7 @@ use crate::common::*;
 use crate::{FAST, logits_in_steps, shared_cuda, with_room, yardstick};
 
 const TINY: Shape = Shape { vocab: 40, hidden: 64, intermediate: 32, group: 1, ..Shape::SMALL };
+const CODED: Shape = Shape { vocab: 144, hidden: 512, ..TINY };
 const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
 
 /// Token counts on both sides of each limit of the small-batch products. A single token follows each.
@@ -87,11 +88,9 @@ fn embedding_and_products_in_every_format() {
 }
 
 /// Every code and every scale that a checkpoint may hold, but for MXFP4's extremes, whose products overflow. A row's
-/// scales are all small or of all sizes, so that neither hides the other's errors.
-#[test]
-#[ignore = "needs a card or the emulator"]
-fn fp4_and_fp8_weights_keep_their_values_and_their_width() {
-    let shape = Shape { vocab: 144, hidden: 512, ..TINY };
+/// scales are all small or of all sizes, so that neither hides the other's errors. Each model comes with its head's bits a weight.
+pub fn coded_heads() -> [(BuiltModel, f64); 6] {
+    let shape = CODED;
     let bytes = |leaf: &str, dtype, columns: usize, values: Range<u8>| {
         let draws = random_tokens(8, shape.vocab * columns, values.len()).into_iter();
         let bytes = draws
@@ -114,13 +113,18 @@ fn fp4_and_fp8_weights_keep_their_values_and_their_width() {
     let fp8 = |codes, scales| (8.25, vec![bytes("weight", Dtype::E4M3, 512, codes), floats("weight_scale", scales)]);
     let heads =
         [nvfp4(0..127), nvfp4(0..9), mxfp4(0..160), mxfp4(100..103), fp8(0..255, &[2, 4]), fp8(0..9, &[shape.vocab])];
-    for (bits, head) in heads {
-        let built = cut_with(shape, 0, shape.values(8), head);
-        check(&built, shape, &[EXACT, FAST], &[9, 33], 2);
+    heads.map(|(bits, head)| (cut_with(shape, 0, shape.values(8), head), bits))
+}
+
+#[test]
+#[ignore = "needs a card or the emulator"]
+fn fp4_and_fp8_weights_keep_their_values_and_their_width() {
+    for (built, bits) in coded_heads() {
+        check(&built, CODED, &[EXACT, FAST], &[9, 33], 2);
         let (_shared, cuda) = shared_cuda();
         let read =
             cuda.load_built(built, ModelOptions { weights: Weights::Q4, ..FAST }).unwrap().weight_bytes().per_step;
-        assert_eq!(8.0 * read as f64 / (shape.vocab * shape.hidden) as f64, bits);
+        assert_eq!(8.0 * read as f64 / (CODED.vocab * CODED.hidden) as f64, bits);
     }
 }
 

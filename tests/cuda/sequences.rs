@@ -21,8 +21,7 @@ fn checkpoint_errors(names: &[&'static str], options: ModelOptions) -> Vec<(&'st
 #[test]
 #[ignore = "needs a card or the emulator"]
 fn exact_mode_is_within_1e4_of_every_checkpoints_makers() {
-    let errors =
-        checkpoint_errors(&[&CHECKPOINTS[..], &EXPERT_CHECKPOINTS, &["qwen2", "qwen3", "qwen3-moe"]].concat(), EXACT);
+    let errors = checkpoint_errors(&[&CHECKPOINTS[..], &EXPERT_CHECKPOINTS, &QWEN_CHECKPOINTS].concat(), EXACT);
     assert!(errors.iter().all(|(_, error)| *error < 1e-4), "{errors:?}");
 }
 

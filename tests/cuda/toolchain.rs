@@ -6,9 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
-use tenon::Dtype;
+use tenon::{Dtype, Flow, FlowStage, KvCache, ModelOptions};
 
+use crate::FAST;
 use crate::common::*;
+use crate::families::two_layers;
+use crate::operations::coded_heads;
 
 fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("scripts/test-cuda sets {variable}")).into()
@@ -64,19 +67,33 @@ fn what_is_missing_or_too_old_is_named() {
     }
 }
 
-/// Asks for every kernel variant, by loading a model of every kind. Heads past 256 all compile alike.
+/// Asks for every kernel variant, by loading a model of every kind. Of the sizes that kernels are compiled for,
+/// attention has all up to 256, past which they compile alike; the others have a small one and the published ones.
 #[test]
 #[ignore = "needs a card or the emulator"]
 fn every_kind_of_model_loads() {
     let (_shared, cuda) = crate::shared_cuda();
     let shape = Shape { vocab: 20, hidden: 16, intermediate: 16, group: 1, ..Shape::SMALL };
+    let loads = |built, options| assert!(cuda.load_built(built, options).unwrap().weight_bytes().total > 0);
     let dtypes = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(|dtype| Shape { dtype, ..shape });
     let heads = [64, 96, 128, 160, 192, 224, 256, 288, 512].map(|head_dim| Shape { head_dim, ..shape });
     for shape in dtypes.into_iter().chain(heads) {
         for options in all_options() {
-            assert!(cuda.load_built(shape.build(1), options).unwrap().weight_bytes().total > 0);
+            loads(shape.build(1), options);
         }
     }
+    for name in EXPERT_CHECKPOINTS {
+        all_options().for_each(|options| assert!(cuda.load(fixture(name), options).is_ok(), "{name}, {options:?}"));
+    }
+    for options in [EXACT, FAST] {
+        coded_heads().into_iter().for_each(|(built, _)| loads(built, options));
+        loads(two_layers(Dtype::F16, 128, [1, 512, 64], [1, 1]), options);
+        loads(two_layers(Dtype::F32, 128, [1, 512, 0], [1, 1]), options);
+    }
+    let bytes = ModelOptions { kv_cache: KvCache::Q8, ..FAST };
+    let model = cuda.load_built(Shape { head_dim: 128, ..shape }.build(1), bytes).unwrap();
+    let flow = Flow::new(model.config()).before_layers([FlowStage::add_vector([0.0; 16])]);
+    model.with_flow(&flow.assemble().unwrap()).unwrap();
 }
 
 /// The emulated driver takes real machine code if it is for the right architecture.
@@ -85,8 +102,9 @@ fn compile_all(architecture: &str) {
     let mut command = with_libraries(std::env::current_exe().unwrap(), &REAL_COMPILER);
     command.args(["--ignored", "--exact", "toolchain::every_kind_of_model_loads"]);
     succeeds(command.env("EMULATED_CAPABILITY", architecture).env("TENON_CUDA_CACHE", cache.path()));
-    // 18 products, 10 + 4 for attention, 6 to widen, 5 to embed, 4 to encode, and 5 without variants.
-    assert_eq!(entries(cache.path()).len(), 52);
+    // 30 products, 15 grouped ones, 11 + 4 for attention, 3 for latent and 2 for delta attention, 12 to widen,
+    // 5 to embed, 4 to encode, and 19 without variants.
+    assert_eq!(entries(cache.path()).len(), 105);
 }
 
 #[test]
