@@ -84,11 +84,12 @@ pub fn two_layers(
 ) -> BuiltModel {
     let (d, own, value, width) = (32, 8, 8, 8);
     let config = json!({
-        "model_type": "kimi_linear", "vocab_size": VOCAB, "hidden_size": d, "num_hidden_layers": 2, "mla_use_nope": true,
+        "model_type": "kimi_linear", "vocab_size": VOCAB, "hidden_size": d, "num_hidden_layers": 2,
         "num_attention_heads": heads, "kv_lora_rank": rank, "qk_nope_head_dim": own, "qk_rope_head_dim": shared,
         "v_head_dim": value, "intermediate_size": width, "moe_intermediate_size": width, "num_experts": routed,
-        "num_experts_per_token": chosen, "linear_attn_config": {
-            "num_heads": 1, "head_dim": delta_dim, "short_conv_kernel_size": 4, "kda_layers": [1], "full_attn_layers": [2],
+        "num_experts_per_token": chosen, "mla_use_nope": true, "linear_attn_config": {
+            "num_heads": 1, "head_dim": delta_dim, "short_conv_kernel_size": 4,
+            "kda_layers": [1], "full_attn_layers": [2],
         },
     });
     let mut tensors = HashMap::new();

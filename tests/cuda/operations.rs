@@ -88,7 +88,8 @@ fn embedding_and_products_in_every_format() {
 }
 
 /// Every code and every scale that a checkpoint may hold, but for MXFP4's extremes, whose products overflow. A row's
-/// scales are all small or of all sizes, so that neither hides the other's errors. Each model comes with its head's bits a weight.
+/// scales are all small or of all sizes, so that neither hides the other's errors.
+/// Each model comes with its head's bits a weight.
 pub fn coded_heads() -> [(BuiltModel, f64); 6] {
     let shape = CODED;
     let bytes = |leaf: &str, dtype, columns: usize, values: Range<u8>| {

@@ -102,9 +102,9 @@ fn compile_all(architecture: &str) {
     let mut command = with_libraries(std::env::current_exe().unwrap(), &REAL_COMPILER);
     command.args(["--ignored", "--exact", "toolchain::every_kind_of_model_loads"]);
     succeeds(command.env("EMULATED_CAPABILITY", architecture).env("TENON_CUDA_CACHE", cache.path()));
-    // 30 products, 15 grouped ones, 11 + 4 for attention, 3 for latent and 2 for delta attention, 12 to widen,
+    // 30 products, 15 grouped ones, 11 + 4 for attention, 4 for latent and 2 for delta attention, 12 to widen,
     // 5 to embed, 4 to encode, and 19 without variants.
-    assert_eq!(entries(cache.path()).len(), 105);
+    assert_eq!(entries(cache.path()).len(), 106);
 }
 
 #[test]

@@ -29,7 +29,8 @@ DEVICE void append_bytes(const Epilogue& e, u32 row, u32 head, Octet& x) {
     if (dim == 0) *c.scale(cache, kv_head, slot, is_value) = scale;
     if (!is_value && dim < c.padded_dim) store(c.key<u8>(cache, kv_head, slot, dim), bytes);
     UNROLL for (u32 i = 0; i < 8; i++) {
-        if (is_value && dim + i < c.head_dim) *c.value<u8>(cache, kv_head, slot, dim + i) = u8(bytes.at[i / 4] >> i % 4 * 8);
+        const u8 byte = u8(bytes.at[i / 4] >> i % 4 * 8);
+        if (is_value && dim + i < c.head_dim) *c.value<u8>(cache, kv_head, slot, dim + i) = byte;
     }
 }
 

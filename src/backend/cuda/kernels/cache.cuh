@@ -26,7 +26,7 @@ struct CacheLayer {
     DEVICE float* f32_value(u8* cache, u32 head, u32 position, u32 dim) const {
         return part<float>(cache, values, head, position) + position % CACHE_BLOCK * padded_dim + dim;
     }
-    // Otherwise a lane's operand for the tensor cores is 8 elements in a row: 8 components of a key, or one of 8 values.
+    // Otherwise a lane's operand for the tensor cores lies in a row: 8 components of a key, or one of 8 values.
     template <class T> DEVICE T* key(u8* cache, u32 head, u32 position, u32 dim) const {
         const u32 piece = position % CACHE_BLOCK / CHUNK * (padded_dim / 32) + dim / 32;
         return part<T>(cache, keys, head, position) + (piece * CHUNK + position % CHUNK) * 32 + dim % 32;

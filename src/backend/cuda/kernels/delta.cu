@@ -48,7 +48,8 @@ struct Head {
 
     DEVICE void convolve(u32 part, u32 token, float (&x)[HEAD / WARP]) const {
         for (u32 tap = 0; tap < a.taps; tap++) {
-            const float *taps = a.convolution + u64(channel(part, 0)) * a.taps + tap, *input = inputs(part, token + tap);
+            const float* taps = a.convolution + u64(channel(part, 0)) * a.taps + tap;
+            const float* input = inputs(part, token + tap);
             UNROLL for (u32 i = 0; i < HEAD / WARP; i++) x[i] += taps[component(i) * a.taps] * input[component(i)];
         }
         UNROLL for (u32 i = 0; i < HEAD / WARP; i++) x[i] *= sigmoid(x[i]);
