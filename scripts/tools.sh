@@ -9,3 +9,4 @@ if [ "$(cat "$tools/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "$wanted" >"$tools/installed"
 fi
 PATH=$tools/bin:$PATH
+source scripts/tools-go.sh

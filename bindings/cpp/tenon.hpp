@@ -269,6 +269,10 @@ enum class Device : uint32_t { automatic = TENON_DEVICE_AUTO, cpu = TENON_DEVICE
 struct EngineOptions {
     Device device = Device::automatic;
     uint32_t threads = 0;
+    size_t memory_bytes = 0;
+    uint32_t rank = 0, ranks = 0;
+    // Replaces each value by its sum over all ranks. If it throws, so does the call that it serves.
+    std::function<void(Span<float> values)> all_reduce = {};
 };
 
 // A device and its workers.
@@ -280,11 +284,28 @@ public:
         auto raw = detail::sized<tenon_engine_options>();
         raw.device = detail::number(options.device);
         raw.threads = options.threads;
+        raw.memory_bytes = options.memory_bytes;
+        raw.rank = options.rank;
+        raw.ranks = options.ranks;
+        if (options.all_reduce) {
+            raw.all_reduce = reduce;
+            raw.all_reduce_context = keep(options.all_reduce);
+        }
         create(tenon_engine_create, &raw);
+    }
+    // Takes what tenon_mpi.hpp gives. A template, so that a list in braces always means EngineOptions.
+    template <class Raw, class = std::enable_if_t<std::is_same_v<Raw, tenon_engine_options>>>
+    explicit Engine(const Raw &options) {
+        create(tenon_engine_create, &options);
     }
 
     Device device() const noexcept { return static_cast<Device>(tenon_engine_device(get())); }
     std::string description() const { return tenon_engine_description(get()); }
+
+private:
+    static int32_t reduce(void *function, float *values, size_t count) noexcept {
+        return detail::Thrown::contain([&] { (*static_cast<decltype(EngineOptions::all_reduce) *>(function))({values, count}); });
+    }
 };
 
 enum class Weights : uint32_t { stored = TENON_WEIGHTS_STORED, q8 = TENON_WEIGHTS_Q8, q4 = TENON_WEIGHTS_Q4 };
@@ -352,6 +373,7 @@ public:
     std::string family() const { return tenon_inspection_family(get()); }
     std::string formats() const { return tenon_inspection_formats(get()); }
     size_t weight_bytes() const noexcept { return tenon_inspection_weight_bytes(get()); }
+    size_t least_weight_bytes() const noexcept { return tenon_inspection_least_weight_bytes(get()); }
     size_t cache_bytes_per_token() const noexcept { return tenon_inspection_cache_bytes_per_token(get()); }
     size_t state_bytes() const noexcept { return tenon_inspection_state_bytes(get()); }
 };

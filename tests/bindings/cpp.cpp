@@ -1,10 +1,12 @@
 // tenon.hpp: that arguments and results cross unchanged, and what becomes of handles and exceptions.
 // One program, as each takes seconds to compile.
-//   bindings LLAMA32_FIXTURE SMOLLM_FOLDER SCRATCH_FILE
+//   cpp_bindings FIXTURES SMOLLM_FOLDER SCRATCH_FILE
 #include <algorithm>
 #include <cmath>
+#include <condition_variable>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <thread>
 
 #include <tenon.hpp>
@@ -73,6 +75,11 @@ void loading(const std::string &folder) {
     Inspection stored(engine, folder), small(engine, folder, {Weights::q4, Precision::fast, KvCache::q8});
     CHECK(stored.family() == "llama" && stored.formats() == "BF16" && stored.state_bytes() == 0);
     CHECK(small.weight_bytes() < stored.weight_bytes() && small.cache_bytes_per_token() < stored.cache_bytes_per_token());
+    THROWS(out_of_memory, "", Model(Engine({Device::cpu, 1, stored.least_weight_bytes() / 2}), folder));
+    tenon_engine_options raw{};
+    raw.size = sizeof raw;
+    raw.threads = 1;
+    CHECK(Engine(raw).description() == engine.description());
 
     ModelOptions options;
     float done = 0;
@@ -88,6 +95,35 @@ void loading(const std::string &folder) {
     options.cancel = &cancel;
     options.progress = [&](float) { cancel.raise(); };
     THROWS(cancelled, "", Model(engine, folder, options));
+}
+
+void ranks(const std::string &folder) {
+    std::mutex mutex;
+    std::condition_variable has_news;
+    std::deque<std::vector<float>> inboxes[2];
+    auto alone = logits_after(Model(Engine(), folder, {Weights::stored, Precision::exact}));
+    auto run = [&](uint32_t rank) {
+        bool is_broken = false;
+        EngineOptions options{Device::cpu, 1, 0, rank, 2};
+        options.all_reduce = [&, rank](Span<float> values) {
+            if (is_broken) throw Own{7};
+            std::unique_lock lock(mutex);
+            inboxes[1 - rank].emplace_back(values.begin(), values.end());
+            has_news.notify_all();
+            has_news.wait(lock, [&] { return !inboxes[rank].empty(); });
+            for (size_t at = 0; at < values.size(); at++) values[at] += inboxes[rank].front()[at];
+            inboxes[rank].pop_front();
+        };
+        Sequence sequence(Model(Engine(std::exchange(options, {})), folder, {Weights::stored, Precision::exact}));
+        sequence.prefill(TOKENS);
+        auto is_close = [](float a, float b) { return std::abs(a - b) < 1e-3f; };
+        CHECK(std::equal(alone.begin(), alone.end(), sequence.logits().begin(), is_close));
+        is_broken = true;
+        CHECK(number_thrown_by([&] { sequence.decode(1); }) == 7);
+    };
+    std::thread other(run, 1);
+    run(0);
+    other.join();
 }
 
 void sequences(const Model &model, const std::string &file) {
@@ -265,10 +301,12 @@ void a_log_lives_as_long_as_the_requests(const Model &model) {
 int main(int argc, char **argv) {
     CHECK(argc == 4);
     Engine engine;
-    Model tiny(engine, argv[1]), smollm(engine, argv[2]);
-    loading(argv[1]);
+    const std::string fixtures = argv[1], llama = fixtures + "/llama32";
+    Model tiny(engine, llama), smollm(engine, argv[2]);
+    loading(llama);
+    ranks(fixtures + "/qwen3-moe");
     sequences(tiny, argv[3]);
-    flows(tiny, argv[1]);
+    flows(tiny, llama);
     stages(tiny);
     a_log_lives_as_long_as_the_requests(tiny);
     text(smollm);

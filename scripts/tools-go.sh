@@ -1,0 +1,50 @@
+# Sourced by tools.sh. Puts Go 1.24 or later and pkg-config on PATH. One that is missing is installed under target/,
+# from conda-forge if there is a client for it, and otherwise from Go's makers or from Debian.
+go_version=1.26.3
+go_home=$PWD/target/go
+pkg_config_home=$PWD/target/pkg-config
+PATH=$go_home/bin:$pkg_config_home/bin:$PATH
+
+# from_conda_forge FOLDER PACKAGE
+from_conda_forge() {
+    local client
+    client=$(type -P micromamba mamba conda | head -n 1)
+    [ -n "$client" ] && rm -rf "$1" || return 1
+    CONDA_PKGS_DIRS=$1.packages "$client" create --quiet --yes --prefix "$1" --override-channels -c conda-forge "$2" &&
+        rm -rf "$1.packages"
+}
+
+# Go publishes its toolchains as a module.
+go_from_its_makers() {
+    local proxy=${GOPROXY:-https://proxy.golang.org} scratch=$go_home.partial release
+    release=v0.0.1-go$go_version.linux-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+    proxy=${proxy%%[,|]*}
+    [[ $proxy == *://* ]] && rm -rf "$go_home" "$scratch" && mkdir -p "$scratch" || return 1
+    curl --fail --silent --show-error --location "${proxy%/}/golang.org/toolchain/@v/$release.zip" -o "$scratch/go.zip" &&
+        python3 -m zipfile --extract "$scratch/go.zip" "$scratch" &&
+        chmod -R +x "$scratch/golang.org/toolchain@$release"/{bin,pkg/tool} &&
+        mv "$scratch/golang.org/toolchain@$release" "$go_home" &&
+        rm -rf "$scratch"
+}
+
+pkg_config_from_debian() (
+    rm -rf "$pkg_config_home" && mkdir -p "$pkg_config_home/bin" && cd "$pkg_config_home" || exit 1
+    # shellcheck disable=SC2046
+    apt-get download -qq pkgconf-bin $(apt-cache depends pkgconf-bin | grep -o 'libpkgconf[0-9]*') || exit 1
+    for package in *.deb; do dpkg --extract "$package" . || exit 1; done
+    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$PWD"/usr/lib/*-linux-* "$PWD/usr/bin/pkgconf" >bin/pkg-config
+    chmod +x bin/pkg-config
+)
+
+if ! [[ $(GOTOOLCHAIN=local go version 2>/dev/null) =~ go1\.([0-9]+) && ${BASH_REMATCH[1]} -ge 24 ]]; then
+    from_conda_forge "$go_home" "go-nocgo=$go_version" || go_from_its_makers ||
+        { echo "error: cannot download Go: put Go 1.24 or later on PATH" >&2; return 1; }
+fi
+if ! type -P pkg-config >/dev/null; then
+    from_conda_forge "$pkg_config_home" pkg-config || pkg_config_from_debian ||
+        { echo "error: cannot download pkg-config: put it on PATH" >&2; return 1; }
+fi
+hash -r
+
+# conda-forge's go-nocgo is all of Go without a C compiler of its own, and with cgo off until one is named.
+export CGO_ENABLED=1 CC=${CC:-cc} GOTOOLCHAIN=local GOCACHE=${GOCACHE:-$PWD/target/go-cache}
