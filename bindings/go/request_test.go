@@ -75,14 +75,14 @@ func TestEveryFormOfAChatGetsTheSameAnswer(t *testing.T) {
 	}
 }
 
-func TestToolCallsComeBackParsedAndGoBackIn(t *testing.T) {
+func TestToolCallsAndReasoningComeBackParsedAndGoBackIn(t *testing.T) {
 	folder := t.TempDir()
 	for _, name := range []string{"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"} {
 		check(os.Symlink(must(filepath.Abs(filepath.Join(smollm, name))), filepath.Join(folder, name)))
 	}
 	const template = `{{ tools[0].function.name }}:{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}` +
 		`<think>{{ m.reasoning_content }}</think><tool_call>{{ c.function.name }} {{ c.function.arguments.city }}</tool_call>` +
-		`{% endfor %}{% endfor %}`
+		`{% endfor %}{% endfor %}{% if think %}<think>{% endif %}`
 	check(os.WriteFile(filepath.Join(folder, "chat_template.jinja"), []byte(template), 0o600))
 	withTools := must(engine.Load(t.Context(), folder, nil))
 	generator := must(withTools.NewGenerator(nil))
@@ -92,10 +92,15 @@ func TestToolCallsComeBackParsedAndGoBackIn(t *testing.T) {
 		Messages: []tenon.Message{{Role: "user", Content: "Rain?"}},
 		Tools:    []any{json.RawMessage(`{"type": "function", "function": {"name": "weather"}}`)},
 	}
-	forced := &tenon.RequestOptions{Regex: `<think>Hm</think><tool_call>\{"name": "weather", "arguments": \{"city": "Oslo"\}\}</tool_call>`}
+	forced := &tenon.RequestOptions{Regex: `<tool_call>\{"name": "weather", "arguments": \{"city": "Oslo"\}\}</tool_call>`}
 	message, last := answer(generator.Stream(t.Context(), chat, forced))
 	want(t, last.Finish, tenon.FinishToolCalls)
-	chat.Messages = append(chat.Messages, message)
+	chat.Variables = map[string]any{"think": true}
+	thought, _ := answer(generator.Stream(t.Context(), chat, &tenon.RequestOptions{MaxTokens: 4, IgnoreEndTokens: true}))
+	want(t, thought.Content == "" && thought.Reasoning != "", true)
+
+	message.Reasoning = "Hm"
+	chat.Messages, chat.Variables = append(chat.Messages, message), nil
 	want(t, must(withTools.RenderChat(must(chat.JSON()))), "weather:Rain?<think>Hm</think><tool_call>weather Oslo</tool_call>")
 }
 
