@@ -14,6 +14,12 @@ from_conda_forge() {
         rm -rf "$1.packages"
 }
 
+# go-nocgo is all of Go, without a C compiler of its own. The system's is named in Go's own settings, because a
+# change of CC in the environment makes Cargo build again.
+go_from_conda_forge() {
+    from_conda_forge "$go_home" "go-nocgo=$go_version" && printf '\nCGO_ENABLED=1\nCC=cc\n' >>"$go_home/go/go.env"
+}
+
 # Go publishes its toolchains as a module.
 go_from_its_makers() {
     local proxy=${GOPROXY:-https://proxy.golang.org} scratch=$go_home.partial release
@@ -37,7 +43,7 @@ pkg_config_from_debian() (
 )
 
 if ! [[ $(GOTOOLCHAIN=local go version 2>/dev/null) =~ go1\.([0-9]+) && ${BASH_REMATCH[1]} -ge 24 ]]; then
-    from_conda_forge "$go_home" "go-nocgo=$go_version" || go_from_its_makers ||
+    go_from_conda_forge || go_from_its_makers ||
         { echo "error: cannot download Go: put Go 1.24 or later on PATH" >&2; return 1; }
 fi
 if ! type -P pkg-config >/dev/null; then
@@ -45,6 +51,4 @@ if ! type -P pkg-config >/dev/null; then
         { echo "error: cannot download pkg-config: put it on PATH" >&2; return 1; }
 fi
 hash -r
-
-# conda-forge's go-nocgo is all of Go without a C compiler of its own, and with cgo off until one is named.
-export CGO_ENABLED=1 CC=${CC:-cc} GOTOOLCHAIN=local GOCACHE=${GOCACHE:-$PWD/target/go-cache}
+export GOTOOLCHAIN=local GOCACHE=${GOCACHE:-$PWD/target/go-cache}
