@@ -1,26 +1,54 @@
 //! The safetensors files of a Hugging Face folder.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
+use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use safetensors::tensor::{Metadata, TensorInfo};
-use serde::Deserialize;
+use indexmap::IndexMap;
+use indexmap::map::Entry::{Occupied, Vacant};
+use safetensors::tensor::TensorInfo;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
+use super::header::Header;
 use super::tensor::Source;
 use super::{Dtype, Tensor, WeightLoader};
-use crate::error::{bail, ensure, error};
-use crate::{Error, Result, files};
+use crate::error::{bail, ensure};
+use crate::{Result, files};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 #[derive(Deserialize)]
-struct Index {
-    weight_map: HashMap<String, String>,
+struct Index<T> {
+    weight_map: T,
+}
+
+/// The files that an index names. Its tensors' names are not kept: the shards' headers have them too.
+struct Shards(BTreeSet<String>);
+
+impl<'de> Deserialize<'de> for Shards {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(BTreeSet::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Shards {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a file for each tensor")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((IgnoredAny, shard)) = map.next_entry::<_, String>()? {
+            if !self.0.contains(&shard) {
+                self.0.insert(shard);
+            }
+        }
+        Ok(self)
+    }
 }
 
 struct Entry {
@@ -33,7 +61,8 @@ struct Entry {
 /// The tensors of a model folder: one `model.safetensors`, or the shards that its index names.
 pub struct Checkpoint {
     folder: PathBuf,
-    entries: HashMap<String, Entry>,
+    /// In the order of the files, so that a layer's lie together.
+    entries: IndexMap<String, Entry, foldhash::fast::RandomState>,
     fp8_block: [usize; 2],
 }
 
@@ -42,30 +71,41 @@ impl Checkpoint {
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let mut checkpoint =
-            Self { folder: folder.into(), entries: HashMap::new(), fp8_block: super::scheme::fp8_block(folder)? };
+            Self { folder: folder.into(), entries: IndexMap::default(), fp8_block: super::scheme::fp8_block(folder)? };
         let (single, index) = (folder.join(SINGLE_FILE), folder.join(INDEX_FILE));
         if files::is_listed(&single) {
-            checkpoint.add_shard(&single, |_| true)?;
+            checkpoint.add_shard(&single, |_| Ok(true))?;
             return Ok(checkpoint);
         }
         ensure!(files::is_listed(&index), Io, "{} has neither {SINGLE_FILE} nor {INDEX_FILE}", folder.display());
-        let Index { weight_map } = files::read_json(&index)?;
-        for shard in weight_map.values().collect::<BTreeSet<_>>() {
+        let Index { weight_map: Shards(shards) } = files::read_json(&index)?;
+        let mut homes: Option<Index<HashMap<String, String>>> = None;
+        for shard in &shards {
             let inside = Path::new(shard).components().all(|c| matches!(c, Component::Normal(_) | Component::CurDir));
             ensure!(inside, InvalidModel, "{} names {shard}, which is outside the folder", index.display());
-            checkpoint.add_shard(&folder.join(shard), |name| weight_map.get(name).is_none_or(|home| home == shard))?;
+            checkpoint.add_shard(&folder.join(shard), |name| {
+                let homes = match &mut homes {
+                    Some(homes) => homes,
+                    unread => unread.insert(files::read_json(&index)?),
+                };
+                Ok(homes.weight_map.get(name).is_none_or(|home| home == shard))
+            })?;
         }
         Ok(checkpoint)
     }
 
-    fn add_shard(&mut self, path: &Path, belongs_here: impl Fn(&str) -> bool) -> Result<()> {
+    /// `belongs_here` decides about a tensor that has been seen before.
+    fn add_shard(&mut self, path: &Path, mut belongs_here: impl FnMut(&str) -> Result<bool>) -> Result<()> {
         let (mut file, length) = files::open(path)?;
-        let (metadata, data_start) = read_header(&mut file, length).map_err(|error| error.context(path.display()))?;
+        let Header { tensors, data_start } =
+            Header::read(&mut file, length).map_err(|error| error.context(path.display()))?;
         let source = Arc::new(Source::File(file, path.into()));
-        for (name, info) in metadata.tensors() {
-            if belongs_here(&name) {
-                let entry = Entry { info: info.clone(), source: source.clone(), data_start, taken: false };
-                self.entries.insert(name, entry);
+        for (name, info) in tensors {
+            let entry = Entry { info, source: source.clone(), data_start, taken: false };
+            match self.entries.entry(name) {
+                Vacant(place) => _ = place.insert(entry),
+                Occupied(mut earlier) if belongs_here(earlier.key())? => *earlier.get_mut() = entry,
+                Occupied(_) => {}
             }
         }
         Ok(())
@@ -82,29 +122,6 @@ impl Checkpoint {
             None => Ok(()),
         }
     }
-}
-
-/// The header of a safetensors file, and where its data starts.
-fn read_header(file: &mut impl Read, length: u64) -> Result<(Metadata, u64)> {
-    let mut read = |bytes: &mut [u8]| file.read_exact(bytes).map_err(|cause| Error::new(crate::ErrorKind::Io, cause));
-    ensure!(length >= 8, InvalidModel, "the file is cut short: it has {length} bytes");
-    let mut prefix = [0; 8];
-    read(&mut prefix)?;
-    let is_pointer = files::LFS_POINTER.as_bytes().starts_with(&prefix);
-    ensure!(!is_pointer, InvalidModel, "this is a Git LFS pointer, not the weights; run `git lfs pull`");
-    let header_bytes = u64::from_le_bytes(prefix);
-    ensure!(header_bytes <= MAX_HEADER_BYTES, InvalidModel, "this is not a safetensors file");
-    let data_start = 8 + header_bytes;
-    ensure!(data_start <= length, InvalidModel, "the file is cut short inside its header: it has {length} bytes");
-    let mut header = vec![0; header_bytes as usize];
-    read(&mut header)?;
-    // Deserialising also checks that the tensors tile the data and fit their shapes.
-    let metadata: Metadata =
-        serde_json::from_slice(&header).map_err(|cause| error!(InvalidModel, "bad safetensors header: {cause}"))?;
-    let needed = data_start.saturating_add(metadata.data_len() as u64);
-    ensure!(length >= needed, InvalidModel, "the file is cut short: it has {length} of {needed} bytes");
-    ensure!(length == needed, InvalidModel, "the file has {length} bytes, but its header describes {needed}");
-    Ok((metadata, data_start))
 }
 
 impl WeightLoader for Checkpoint {

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod coded;
+mod header;
 mod scheme;
 mod tensor;
 
