@@ -81,6 +81,11 @@ impl Coded {
         self.global.as_ref().map_or(Ok(1.0), GlobalScale::factor)
     }
 
+    pub fn read_ahead(&self) {
+        self.scales.read_ahead();
+        self.codes.read_ahead();
+    }
+
     pub fn rows(&self, rows: Range<usize>) -> Result<Vec<CodedRow>> {
         let (row_bytes, [block_rows, group]) = (self.codes.shape[1], self.block);
         let mut codes = vec![0; rows.len() * row_bytes];

@@ -149,6 +149,17 @@ impl Tensor {
         Self { name, dtype, shape, source: Arc::new(Source::Transposed(self)), offset: 0 }
     }
 
+    /// Has the system start to read it from the disk, without waiting.
+    pub(crate) fn read_ahead(&self) {
+        match &*self.source {
+            Source::File(file, _) => {
+                advise(file, self.offset, self.shape.iter().product::<usize>() * self.dtype.bytes())
+            }
+            Source::Coded(coded) => coded.read_ahead(),
+            Source::Bytes(_) | Source::Transposed(_) | Source::Gone => {}
+        }
+    }
+
     /// Stops holding its file or its bytes.
     pub(crate) fn let_go(&mut self) {
         self.source = Arc::new(Source::Gone);
@@ -245,6 +256,22 @@ impl Tensor {
         }
     }
 }
+
+#[cfg(target_os = "linux")]
+fn advise(file: &File, start: u64, bytes: usize) {
+    use std::os::fd::AsRawFd;
+
+    // Linux cuts each request to the disk's read-ahead, which is usually this.
+    const PIECE: usize = 128 << 10;
+    for at in (0..bytes).step_by(PIECE) {
+        let (offset, length) = ((start + at as u64) as libc::off_t, PIECE.min(bytes - at) as libc::off_t);
+        // SAFETY: the file is open, and advice changes nothing that the process can see.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, length, libc::POSIX_FADV_WILLNEED) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn advise(_: &File, _: u64, _: usize) {}
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -11,7 +11,7 @@ use super::simd::Simd;
 use super::tenancy::Tenancy;
 use crate::backend::ExpertCacheUse;
 use crate::plan::{CacheSize, Experts, Matrix, MatrixId, Plan};
-use crate::{ModelOptions, Result};
+use crate::{ModelOptions, Result, Tensor};
 
 /// A layer's inputs while the model was calibrated, to which its experts are quantised.
 struct Sample {
@@ -82,6 +82,12 @@ impl ExpertCache {
     /// Counts a use of an expert, and gives its slot if it has one.
     pub fn look_up(&mut self, op: &Experts, expert: usize) -> Option<usize> {
         self.tenancy.visit(op.experts[expert].gate_up.0).inspect(|_| self.report.hits += 1)
+    }
+
+    /// Sets the disk to work on an expert that will soon be fetched.
+    pub fn read_ahead(&self, op: &Experts, expert: usize) {
+        let stored = self.stored[op.experts[expert].gate_up.0].iter();
+        stored.flat_map(|stored| stored.gate_up.parts.iter().chain(&stored.down.parts)).for_each(Tensor::read_ahead);
     }
 
     /// Reads an expert into a slot, which any other may lose. After a failure the slot is empty.

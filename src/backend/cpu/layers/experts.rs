@@ -14,6 +14,9 @@ use crate::backend::cpu::shared::{Shared, carve};
 use crate::backend::cpu::simd::Simd;
 use crate::plan::{Choice, Epilogue, Experts, Placement, Plan};
 
+/// How many experts the disk is asked for beyond the one that is being packed.
+const READ_AHEAD: usize = 2;
+
 pub(in crate::backend::cpu) struct PackedExperts {
     op: Experts,
     owned: Range<usize>,
@@ -133,7 +136,11 @@ impl PackedExperts {
         };
         work.sort(self, step.rows, |expert| cache.look_up(op, expert));
         let mut done = work.assign_packed(products);
+        let mut requested = done;
         loop {
+            let horizon = work.turns.len().min(done + 1 + READ_AHEAD);
+            work.turns[requested..horizon].iter().for_each(|turn| cache.read_ahead(op, turn.expert));
+            requested = horizon;
             let members = [&cache.gate_ups[..], &cache.downs];
             work.multiply(&mut Multiplier(s, &cache.matrices, pool), products, members, input)?;
             // The others come one at a time, so a cache of any size serves a step of any length.
