@@ -118,6 +118,18 @@ impl Ranks {
         }
     }
 
+    /// Raises each of `flags` that any rank has raised.
+    pub(crate) fn any(&self, flags: &mut [bool], about: Fact) -> Result<()> {
+        if self.is_alone() {
+            return Ok(());
+        }
+        let mut message: Vec<f32> = flags.iter().map(|&flag| flag.into()).collect();
+        message.resize(flags.len() + Self::trailer_floats(1), 0.0);
+        self.meet(&mut message, &[about], Ok(()))?;
+        flags.iter_mut().zip(message).for_each(|(flag, raised)| *flag = raised > 0.0);
+        Ok(())
+    }
+
     /// The floats that [`Self::meet`] needs at the end of a message.
     pub(crate) const fn trailer_floats(facts: usize) -> usize {
         3 + (facts + 1) * FACT_BITS

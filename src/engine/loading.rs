@@ -6,7 +6,7 @@ use super::model::check_options;
 use super::{Engine, Model};
 use crate::backend::{Progress, ensure_outside_step};
 use crate::generation::GenerationConfig;
-use crate::plan::hash;
+use crate::plan::{hash, hash_printed};
 use crate::{BuiltModel, ModelOptions, Result, Tokenizer, models};
 
 /// A model that has been found, of whose matrices none has been read.
@@ -15,10 +15,6 @@ pub(super) struct Found {
     pub options: ModelOptions,
     pub tokenizer: Option<Tokenizer>,
     pub generation: GenerationConfig,
-}
-
-fn hash_text(text: &str) -> u64 {
-    hash(text.as_bytes())
 }
 
 impl Engine {
@@ -73,13 +69,13 @@ impl Engine {
         let found = self.ranks.together(prepare, names, |Found { built, options, .. }| {
             let flow = &built.lowered.flow;
             [
-                hash_text(env!("CARGO_PKG_VERSION")),
-                hash_text(self.backend.arithmetic().unwrap_or_default()),
+                hash_printed(env!("CARGO_PKG_VERSION")),
+                hash_printed(self.backend.arithmetic()),
                 options.weights as u64,
                 options.precision as u64,
                 options.kv_cache as u64,
                 hash(&[built.plan().outline(), flow.config().context_length() as u64]),
-                hash_text(&format!("{:?}", (&flow.shape, flow.output, flow.profile))),
+                hash_printed((&flow.shape, flow.output, flow.profile)),
             ]
         })?;
         self.ranks.check_numbers()?;
@@ -90,8 +86,8 @@ impl Engine {
             names,
             |model| {
                 let (identity, ends) = (model.0.identity, &model.generation_config().end_tokens);
-                let text = format!("{:?}", (model.tokenizer().is_ok(), ends, model.default_sampling()));
-                [hash(&[identity.body.dense, identity.head.unwrap_or(0)]), hash_text(&text)]
+                let text = (model.tokenizer().is_ok(), ends, model.default_sampling());
+                [hash(&[identity.body.dense, identity.head.unwrap_or(0)]), hash_printed(text)]
             },
         )
     }

@@ -10,10 +10,12 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::constraint::Compiler;
 use super::job::Job;
+use super::sampling::shared_seed;
 use super::scheduler::Scheduler;
 use super::{Counters, GeneratorOptions, LogLevel, Piece, Prompt, RequestOptions};
 use crate::backend::ensure_outside_step;
 use crate::error::ensure;
+use crate::plan::{hash, hash_printed};
 use crate::{Cancel, Error, Model, Result, panics};
 
 /// Where a request's pieces wait. It has room for the whole answer, so a slow reader holds up nobody.
@@ -119,7 +121,11 @@ impl Generator {
     /// Takes no memory for caches until requests need it.
     pub fn new(model: &Model, options: GeneratorOptions) -> Result<Self> {
         model.ensure_head()?;
-        let options = options.resolve(model)?;
+        let options = model.engine().ranks().together(
+            || options.resolve(model),
+            ["the generator's options"],
+            |options| [hash_printed(GeneratorOptions { log: Default::default(), ..*options })],
+        )?;
         let GeneratorOptions { context_tokens, memory_bytes, max_running, max_queued, .. } = options;
         let limits = format_args!(
             "a generator on {}: a context of {context_tokens} tokens, {memory_bytes} bytes for caches, \
@@ -163,7 +169,15 @@ impl Generator {
         let log = |error: &Error| {
             self.0.options.log.write(LogLevel::Warning, format_args!("a request was refused: {:?}", error.kind()));
         };
-        Job::new(model, self.context_tokens(), prompt, options, guide).and_then(|job| self.queue(job)).inspect_err(log)
+        let ranks = model.engine().ranks();
+        let agreed_job = shared_seed(ranks, options.seed).and_then(|seed| {
+            let options = &RequestOptions { seed: Some(seed), ..options.clone() };
+            let job = || Job::new(model, self.context_tokens(), prompt, options, guide);
+            ranks.together(job, ["the prompt", "the request's options"], |job| {
+                [hash(&job.tokens), hash_printed(options)]
+            })
+        });
+        agreed_job.and_then(|job| self.queue(job)).inspect_err(log)
     }
 
     fn queue(&self, mut job: Job) -> Result<Request> {

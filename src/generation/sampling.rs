@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, TryRng};
 use super::distribution::{Distribution, Ranking};
 use crate::error::{ensure, error};
 use crate::numbers::{all_finite, most_likely};
-use crate::{Result, Sequence};
+use crate::{Ranks, Result, Sequence};
 
 /// How to choose. The steps apply in the order of the fields, as in transformers. The default is greedy.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -34,6 +34,13 @@ fn system_seed() -> Result<u64> {
     SysRng.try_next_u64().map_err(|cause| error!(Io, "no random seed: {cause}"))
 }
 
+/// The seed that rank 0 was `given`, or else draws.
+pub(super) fn shared_seed(ranks: &Ranks, given: Option<u64>) -> Result<u64> {
+    let mut bytes = ranks.together(|| given.map_or_else(system_seed, Ok), [], |_| [])?.to_le_bytes();
+    ranks.broadcast(0, &mut bytes)?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
 /// Sampling settings and a random stream.
 pub struct Sampler {
     sampling: Sampling,
@@ -55,7 +62,13 @@ impl Sampler {
     }
 
     /// Chooses the token that follows `sequence`, without appending it.
+    ///
+    /// If it has no seed and the sequence's engine is one of several ranks, they agree on one in its first call.
     pub fn sample(&mut self, sequence: &Sequence) -> Result<u32> {
+        let ranks = sequence.model().engine().ranks();
+        if self.sampling.seed.is_none() && !self.is_greedy() && !ranks.is_alone() {
+            *self = Self::new(Sampling { seed: Some(shared_seed(ranks, None)?), ..self.sampling })?;
+        }
         if self.is_greedy() { sequence.most_likely() } else { Ok(self.choose(&sequence.logits()?)) }
     }
 

@@ -12,6 +12,7 @@ use super::job::Job;
 use super::{Counters, GeneratorOptions, LogLevel, Piece};
 use crate::engine::{Append, Wanted};
 use crate::error::error;
+use crate::plan::hash;
 use crate::{Error, ErrorKind, Memory, Model, Result, Sequence, panics};
 
 /// What one more token adds to a step of one, as a share of its time. With experts, it brings more weights to read.
@@ -97,7 +98,7 @@ pub(super) struct Scheduler {
 impl Scheduler {
     /// `counters` are the totals to go on from.
     pub fn new(model: &Model, options: &GeneratorOptions, counters: Counters) -> Self {
-        let weights = model.weight_bytes();
+        let is_sparse = model.plan().mixtures().any(|op| 2 * op.router.chosen < op.experts.len());
         Self {
             model: model.clone(),
             options: options.clone(),
@@ -106,7 +107,7 @@ impl Scheduler {
             running: Vec::new(),
             scratch: Scratch::default(),
             spare_rows: Vec::new(),
-            token_cost: if weights.per_step < weights.total / 2 { SPARSE_TOKEN_COST } else { DENSE_TOKEN_COST },
+            token_cost: if is_sparse { SPARSE_TOKEN_COST } else { DENSE_TOKEN_COST },
             counters,
             deliveries: Vec::new(),
         }
@@ -137,15 +138,22 @@ impl Scheduler {
         (spent, std::mem::take(&mut self.deliveries))
     }
 
-    /// The one place where a cancellation ends a request.
+    /// The one place where a cancellation ends a request. One rank's counts for all.
     fn end_cancelled(&mut self) {
-        let cancelled = || error!(Cancelled, "the request was cancelled");
-        for job in std::mem::take(&mut self.queued) {
-            if job.cancel.is_cancelled() { self.fail(&job, cancelled()) } else { self.queued.push_back(job) }
+        let jobs = self.queued.iter().chain(self.running.iter().map(|running| &running.job));
+        let (ids, mut flags): (Vec<_>, Vec<_>) = jobs.map(|job| (job.id, job.cancel.is_cancelled())).unzip();
+        let agreed = self.model.engine().ranks().any(&mut flags, ("the unfinished requests", hash(&ids)));
+        let mut endings = flags.into_iter().map(|is_cancelled| match &agreed {
+            Ok(()) => is_cancelled.then(|| error!(Cancelled, "the request was cancelled")),
+            Err(error) => Some(error.clone()),
+        });
+        for (job, ending) in std::mem::take(&mut self.queued).into_iter().zip(&mut endings) {
+            match ending {
+                Some(error) => self.fail(&job, error),
+                None => self.queued.push_back(job),
+            }
         }
-        for running in self.running.iter_mut().filter(|running| running.job.cancel.is_cancelled()) {
-            running.outcome = Some(Err(cancelled()));
-        }
+        self.running.iter_mut().zip(endings).for_each(|(running, ending)| running.outcome = ending.map(Err));
         self.retire();
     }
 
@@ -234,15 +242,22 @@ impl Scheduler {
         if batch.is_empty() {
             return;
         }
-        let result = Sequence::append_batch(&mut batch.iter_mut().map(|running| running.append()).collect::<Vec<_>>());
+        let mut result =
+            Sequence::append_batch(&mut batch.iter_mut().map(|running| running.append()).collect::<Vec<_>>());
         self.counters.steps += 1;
+        // A stage of the host's may fail with the same kind, and the flags may be another rank's.
+        let mut is_called_off = [false];
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+            is_called_off = [batch.iter().all(|running| running.job.cancel.is_cancelled())];
+            result = self.model.engine().ranks().any(&mut is_called_off, ("the step", self.counters.steps)).and(result);
+        }
         for running in batch {
             let before = running.job.usage;
             let harvest = || running.harvest(&mut self.scratch, &mut self.deliveries);
             match result.clone().and_then(|()| panics::contain(harvest)) {
                 Ok(()) => self.caches.pass_checkpoint(&mut running.cache),
                 // Nothing has changed, and the next step finds who was cancelled.
-                Err(error) if error.kind() == ErrorKind::Cancelled && running.job.cancel.is_cancelled() => {}
+                Err(error) if error.kind() == ErrorKind::Cancelled && is_called_off == [true] => {}
                 Err(error) => running.outcome = Some(Err(error)),
             }
             self.counters.add(&before, &running.job.usage);

@@ -11,6 +11,11 @@ pub(crate) fn hash<T: bytemuck::Pod>(values: &[T]) -> u64 {
     XxHash3_64::oneshot(bytemuck::cast_slice(values))
 }
 
+/// For values that ranks compare. How they print may change between releases.
+pub(crate) fn hash_printed(value: impl std::fmt::Debug) -> u64 {
+    hash(format!("{value:?}").as_bytes())
+}
+
 /// Of the matrices and the numbers of some operations.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Digest {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
+use safetensors::tensor::TensorView;
 use tenon::{Device, Engine, EngineOptions, ErrorKind, Flow, FlowStage, Model, ModelOptions, Weights};
 
 use crate::common::generated::{Family, Generated, VOCAB};
@@ -127,4 +128,35 @@ fn what_cannot_fit_is_refused_before_anything_is_read() {
         assert_fails(within(stored - 1).load(fixture(name), EXACT), ErrorKind::OutOfMemory, &[]);
         assert_eq!(within(stored).load(fixture(name), EXACT).unwrap().weight_bytes().total, stored);
     }
+}
+
+#[test]
+fn the_index_decides_between_shards_that_hold_the_same_tensor() {
+    let (folder, tokens) = (copy_of(&["llama32"]), expected("llama32").tokens);
+    let wanted = logits_by_prefill(&engine().load(&folder, EXACT).unwrap(), &tokens);
+    let index = folder.path().join("model.safetensors.index.json");
+    let hidden = read_json(folder.path().join("config.json"))["hidden_size"].as_u64().unwrap() as usize;
+    let zeros = vec![0; 4 * hidden];
+    for shard in ["first.safetensors", "the-last.safetensors"] {
+        let view = |name| (name, TensorView::new(safetensors::Dtype::F32, vec![hidden], &zeros).unwrap());
+        let tensors = [view("model.norm.weight"), view("model.rotary_emb.inv_freq")];
+        safetensors::serialize_to_file(tensors, None, &folder.path().join(shard)).unwrap();
+        edit_json(&index, |index| index["weight_map"]["model.rotary_emb.inv_freq"] = shard.into());
+        assert_eq!(logits_by_prefill(&engine().load(&folder, EXACT).unwrap(), &tokens), wanted);
+    }
+}
+
+#[test]
+fn the_command_line_takes_a_budget() {
+    let tenon = |command: &str, budget: &str| {
+        let mut program = std::process::Command::new(env!("CARGO_BIN_EXE_tenon"));
+        let output = program.arg(command).arg(fixture(GLM)).args(["--memory-bytes", budget]).output().unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    let least = engine().inspect(fixture(GLM), Default::default()).unwrap().least_weight_bytes.to_string();
+    assert!(tenon("inspect", "1.5GiB").contains("1.50 GiB: it fits"));
+    assert!(tenon("inspect", &least).contains("read from the disk"));
+    assert!(tenon("inspect", "20kB").contains("too little"));
+    assert!(tenon("bench", "20kB").contains(&format!("need {least} bytes")));
+    assert!(tenon("inspect", "plenty").contains("invalid value"));
 }

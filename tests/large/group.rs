@@ -8,7 +8,7 @@ use std::time::Duration;
 use tenon::{Engine, EngineOptions, Error, ErrorKind, Ranks, Result};
 
 /// Only there so that a rank that is left waiting fails the test.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 type Hook = Box<dyn FnMut(usize) -> Result<()> + Send>;
 

@@ -1,7 +1,10 @@
 //! Models larger than one machine: experts shared among ranks, and experts read from the disk.
 
+#[cfg(target_os = "linux")]
+mod capped;
 #[path = "../common/mod.rs"]
 mod common;
 mod disk;
+mod generation;
 mod group;
 mod ranks;
