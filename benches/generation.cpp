@@ -15,8 +15,9 @@ using Milliseconds = std::chrono::duration<double, std::milli>;
 
 constexpr size_t ANSWER = 48;
 constexpr auto CHAT = R"([{"role": "user", "content": "List twenty scientists as JSON, with a summary of each."}])";
-constexpr auto SCHEMA = R"({"type": "array", "minItems": 20, "items": {"type": "object", "required": ["name", "summary"],
-    "additionalProperties": false, "properties": {"name": {"type": "string"}, "summary": {"type": "string"}}}})";
+constexpr auto SCHEMA = R"({"type": "array", "minItems": 20, "items": {"type": "object",
+    "required": ["name", "summary"], "additionalProperties": false,
+    "properties": {"name": {"type": "string"}, "summary": {"type": "string"}}}})";
 
 double median(std::vector<double> values) {
     std::sort(values.begin(), values.end());
@@ -60,9 +61,12 @@ void compare(const char *name, const tenon::Model &model, tenon::RequestOptions 
 
 int main(int argc, char **argv) try {
     using tenon::Weights;
-    const std::map<std::string, Weights> weights = {{"stored", Weights::stored}, {"q8", Weights::q8}, {"q4", Weights::q4}};
+    const std::map<std::string, Weights> weights = {
+        {"stored", Weights::stored}, {"q8", Weights::q8}, {"q4", Weights::q4}};
     int rounds = argc == 4 ? std::atoi(argv[3]) : 0;
-    if (rounds < 1 || !weights.count(argv[2])) throw std::invalid_argument("usage: cpp_speed MODEL_FOLDER stored|q8|q4 ROUNDS");
+    if (rounds < 1 || !weights.count(argv[2])) {
+        throw std::invalid_argument("usage: cpp_speed MODEL_FOLDER stored|q8|q4 ROUNDS");
+    }
     tenon::Model model(tenon::Engine(), argv[1], {weights.at(argv[2])});
 
     tenon::RequestOptions greedy, sampled;

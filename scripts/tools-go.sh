@@ -26,7 +26,8 @@ go_from_its_makers() {
     release=v0.0.1-go$go_version.linux-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
     proxy=${proxy%%[,|]*}
     [[ $proxy == *://* ]] && rm -rf "$go_home" "$scratch" && mkdir -p "$scratch" || return 1
-    curl --fail --silent --show-error --location "${proxy%/}/golang.org/toolchain/@v/$release.zip" -o "$scratch/go.zip" &&
+    curl --fail --silent --show-error --location --output "$scratch/go.zip" \
+        "${proxy%/}/golang.org/toolchain/@v/$release.zip" &&
         python3 -m zipfile --extract "$scratch/go.zip" "$scratch" &&
         chmod -R +x "$scratch/golang.org/toolchain@$release"/{bin,pkg/tool} &&
         mv "$scratch/golang.org/toolchain@$release" "$go_home" &&
@@ -38,7 +39,8 @@ pkg_config_from_debian() (
     # shellcheck disable=SC2046
     apt-get download -qq pkgconf-bin $(apt-cache depends pkgconf-bin | grep -o 'libpkgconf[0-9]*') || exit 1
     for package in *.deb; do dpkg --extract "$package" . || exit 1; done
-    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$PWD"/usr/lib/*-linux-* "$PWD/usr/bin/pkgconf" >bin/pkg-config
+    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
+        "$PWD"/usr/lib/*-linux-* "$PWD/usr/bin/pkgconf" >bin/pkg-config
     chmod +x bin/pkg-config
 )
 

@@ -4,7 +4,7 @@
 //
 // Errors     A failed call throws tenon::Error and has changed nothing. If a function of yours made it fail, it throws
 //            what that function threw.
-// Handles    Move-only, and destroyed in any order, but not during a call. One that was moved from acts as null does in C.
+// Handles    Move-only, and destroyed in any order, but not during a call. A moved-from one acts as null does in C.
 // Threads    Any thread may make any call.
 // Options    Zero, false and empty mean the default.
 
@@ -266,13 +266,15 @@ public:
 
 enum class Device : uint32_t { automatic = TENON_DEVICE_AUTO, cpu = TENON_DEVICE_CPU, cuda = TENON_DEVICE_CUDA };
 
+// Replaces each value by its sum over all ranks. If it throws, so does the call that it serves.
+using AllReduce = std::function<void(Span<float> values)>;
+
 struct EngineOptions {
     Device device = Device::automatic;
     uint32_t threads = 0;
     size_t memory_bytes = 0;
     uint32_t rank = 0, ranks = 0;
-    // Replaces each value by its sum over all ranks. If it throws, so does the call that it serves.
-    std::function<void(Span<float> values)> all_reduce = {};
+    AllReduce all_reduce = {};
 };
 
 // A device and its workers.
@@ -304,7 +306,7 @@ public:
 
 private:
     static int32_t reduce(void *function, float *values, size_t count) noexcept {
-        return detail::Thrown::contain([&] { (*static_cast<decltype(EngineOptions::all_reduce) *>(function))({values, count}); });
+        return detail::Thrown::contain([&] { (*static_cast<AllReduce *>(function))({values, count}); });
     }
 };
 
@@ -366,8 +368,10 @@ private:
 class Inspection : public detail::Handle<tenon_inspection, tenon_inspection_free> {
 public:
     using Handle::Handle;
-    Inspection(const Engine &engine, const std::string &path, const ModelOptions &options = {}) : Handle(within, engine) {
-        detail::Load(options).run([&](auto raw) { create(tenon_inspection_create, engine.get(), detail::c_string(path), raw); });
+    Inspection(const Engine &engine, const std::string &path, const ModelOptions &options = {})
+        : Handle(within, engine) {
+        const char *folder = detail::c_string(path);
+        detail::Load(options).run([&](auto raw) { create(tenon_inspection_create, engine.get(), folder, raw); });
     }
 
     std::string family() const { return tenon_inspection_family(get()); }
@@ -389,7 +393,8 @@ class Model : public detail::Handle<tenon_model, tenon_model_free> {
 public:
     using Handle::Handle;
     Model(const Engine &engine, const std::string &path, const ModelOptions &options = {}) : Handle(within, engine) {
-        detail::Load(options).run([&](auto raw) { create(tenon_model_load, engine.get(), detail::c_string(path), raw); });
+        const char *folder = detail::c_string(path);
+        detail::Load(options).run([&](auto raw) { create(tenon_model_load, engine.get(), folder, raw); });
     }
 
     size_t vocab_size() const noexcept { return tenon_model_vocab_size(get()); }
@@ -464,8 +469,8 @@ public:
         auto raw = detail::sized<tenon_flow_options>();
         raw.output = detail::number(options.output);
         raw.flags = flag(options.decode, TENON_FLOW_DECODE) | flag(options.dynamic_seq, TENON_FLOW_DYNAMIC_SEQ) |
-                    flag(options.dynamic_past, TENON_FLOW_DYNAMIC_PAST) | flag(options.export_kv, TENON_FLOW_EXPORT_KV) |
-                    flag(options.custom_mask, TENON_FLOW_CUSTOM_MASK);
+                    flag(options.dynamic_past, TENON_FLOW_DYNAMIC_PAST) |
+                    flag(options.export_kv, TENON_FLOW_EXPORT_KV) | flag(options.custom_mask, TENON_FLOW_CUSTOM_MASK);
         raw.batch = options.batch;
         raw.seq = options.seq;
         raw.past = options.past;
@@ -483,7 +488,9 @@ public:
     Flow &add_vector(size_t place, Span<const float> vector) {
         return edit(tenon_flow_add_vector, place, vector.data(), vector.size());
     }
-    Flow &capture(size_t place, const std::string &name) { return edit(tenon_flow_capture, place, detail::c_string(name)); }
+    Flow &capture(size_t place, const std::string &name) {
+        return edit(tenon_flow_capture, place, detail::c_string(name));
+    }
     Flow &skip_layer(size_t layer) { return edit(tenon_flow_skip_layer, layer); }
     Flow &add_layer(size_t place, size_t layer) { return edit(tenon_flow_add_layer, place, layer); }
 
@@ -898,7 +905,8 @@ private:
         }
     }
 
-    template <class Start, class... Prompt> Request start_with(const RequestOptions &options, Start function, Prompt... prompt) {
+    template <class Start, class... Prompt>
+    Request start_with(const RequestOptions &options, Start function, Prompt... prompt) {
         using detail::flag;
         std::vector<const char *> stop_strings;
         for (const std::string &stop : options.stop_strings) stop_strings.push_back(detail::c_string(stop));

@@ -74,7 +74,8 @@ void loading(const std::string &folder) {
 
     Inspection stored(engine, folder), small(engine, folder, {Weights::q4, Precision::fast, KvCache::q8});
     CHECK(stored.family() == "llama" && stored.formats() == "BF16" && stored.state_bytes() == 0);
-    CHECK(small.weight_bytes() < stored.weight_bytes() && small.cache_bytes_per_token() < stored.cache_bytes_per_token());
+    CHECK(small.weight_bytes() < stored.weight_bytes());
+    CHECK(small.cache_bytes_per_token() < stored.cache_bytes_per_token());
     THROWS(out_of_memory, "", Model(Engine({Device::cpu, 1, stored.least_weight_bytes() / 2}), folder));
     tenon_engine_options raw{};
     raw.size = sizeof raw;
@@ -209,13 +210,16 @@ void stages(const Model &model) {
     }
     CHECK(vector.use_count() == 1);
 
-    Model fussy = Flow(model).call(1, "fussy", [](MutableRows rows, size_t) { throw Own{static_cast<int>(rows.count)}; }).build();
+    Stage refuse = [](MutableRows rows, size_t) { throw Own{static_cast<int>(rows.count)}; };
+    Model fussy = Flow(model).call(1, "refuse", refuse).build();
     std::vector<std::thread> threads;
     for (int count = 1; count <= 8; count++) {
         threads.emplace_back([&, count] {
             Sequence sequence(fussy);
             std::vector<Token> tokens(static_cast<size_t>(count));
-            for (int round = 0; round < 20; round++) CHECK(number_thrown_by([&] { sequence.prefill(tokens); }) == count);
+            for (int round = 0; round < 20; round++) {
+                CHECK(number_thrown_by([&] { sequence.prefill(tokens); }) == count);
+            }
             CHECK(sequence.length() == 0);
         });
     }
@@ -243,7 +247,8 @@ std::string answer(Request request, Finish finish) {
     for (const Piece &piece : request) {
         all += piece.text();
         last = piece.finish();
-        CHECK(piece.usage().has_value() == (last != Finish::none) && piece.reasoning().empty() && piece.tool_calls().empty());
+        CHECK(piece.usage().has_value() == (last != Finish::none));
+        CHECK(piece.reasoning().empty() && piece.tool_calls().empty());
     }
     CHECK(last == finish && !request.pull());
     return all;
@@ -266,7 +271,9 @@ void generation(const Model &model) {
     CHECK(answer(generator.start_text(counting, options), Finish::stop) == " 6");
     options = greedy;
     options.regex = "Rome|Paris";
-    CHECK(answer(generator.start(Conversation().append("user", "What is the capital of France?"), options), Finish::end) == "Paris");
+    Conversation chat;
+    chat.append("user", "What is the capital of France?");
+    CHECK(answer(generator.start(chat, options), Finish::end) == "Paris");
     THROWS(invalid_argument, "", generator.start_chat("[{"));
 
     options = greedy;

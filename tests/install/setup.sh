@@ -9,7 +9,7 @@ ln -sfn "$outside" "$1"
 # It is staged and then moved, so nothing in it may depend on where it was put.
 DESTDIR=$outside/staging "$root/scripts/install" --from "$2" /opt/tenon
 mv "$outside/staging/opt/tenon" "$outside/prefix"
-cp "$root"/tests/install/{CMakeLists.txt,neighbour.*} "$root/examples/chat.c" "$root/bindings/cpp/samples/chat.cpp" "$outside"
+cp "$root"/{tests/install/{CMakeLists.txt,neighbour.*},examples/chat.c,bindings/cpp/samples/chat.cpp} "$outside"
 cp -r "$root/bindings/go/samples" "$outside/go"
 install -D --mode=644 "$root/benches/go/main.go" "$outside/go/bench/main.go"
 cd "$outside/go"

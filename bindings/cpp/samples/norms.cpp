@@ -17,7 +17,9 @@ int main(int argc, char **argv) try {
         });
     }
     tenon::Sequence(flow.build()).prefill(model.tokenize(argv[2]));
-    for (size_t layer = 0; layer < norms.size(); layer++) std::cout << "layer " << layer << ": " << norms[layer] << '\n';
+    for (size_t layer = 0; layer < norms.size(); layer++) {
+        std::cout << "layer " << layer << ": " << norms[layer] << '\n';
+    }
 } catch (const std::exception &error) {
     std::cerr << "error: " << error.what() << '\n';
     return 1;
