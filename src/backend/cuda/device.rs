@@ -1,4 +1,4 @@
-//! The narrow seam between the launch code and a card: allocate, copy, launch, multiply, capture and replay.
+//! The narrow seam between the launch code and a card: allocate, copy, launch, multiply, capture, replay and sum.
 
 use arrayvec::ArrayVec;
 use bytemuck::Pod;
@@ -17,10 +17,15 @@ pub(crate) struct Kernel(pub usize);
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Graph(pub usize);
 
+/// Names a group of devices, one for each rank.
+pub(super) type GroupId = [u8; 128];
+
 /// What the launch code needs to know of a card.
 #[derive(Debug, Clone)]
 pub(crate) struct Card {
     pub name: String,
+    /// The versions of those that decide the bits of its results.
+    pub libraries: String,
     pub multiprocessors: usize,
     /// The size that a dense product's two scratch buffers each keep to, unless one tile needs more.
     pub scratch_bytes: usize,
@@ -97,6 +102,22 @@ pub(crate) trait Device: Send {
 
     /// The graph must not be used again.
     unsafe fn discard(&mut self, graph: Graph);
+
+    /// Finds the library that groups need, and gives its version. This comes before all that follows on groups.
+    fn load_collectives(&mut self) -> Result<u64>;
+
+    fn new_group(&mut self) -> Result<GroupId>;
+
+    /// Waits until all `count` devices have come.
+    fn join_group(&mut self, id: GroupId, rank: usize, count: usize) -> Result<()>;
+
+    fn is_in_group(&self) -> bool;
+
+    /// Waits for nobody. A device also leaves when a sum fails.
+    fn leave_group(&mut self);
+
+    /// Replaces `count` floats by their sums over the group.
+    unsafe fn all_reduce(&mut self, values: Address, count: usize) -> Result<()>;
 
     /// Waits for the queue, and reports what went wrong in it.
     fn finish(&mut self) -> Result<()>;

@@ -10,12 +10,20 @@ use super::step::{Operation, STEP_TOKENS, Shape};
 use super::weights::DeviceWeights;
 use super::workspace::{PerRow, Rows, Workspace};
 use crate::Result;
-use crate::plan::{Epilogue, Experts, Plan, Scoring};
+use crate::plan::{Experts, Plan, Scoring};
 
 const THREADS: u32 = 256;
 const CHOICE_BYTES: usize = 8;
 const SLOT_BYTES: usize = 12;
 const BATCH_BYTES: usize = 8;
+
+/// The experts that this rank owns.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Share {
+    first: u32,
+    count: u32,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -25,6 +33,8 @@ struct RouteArguments {
     choices: Address,
     slots: Address,
     batches: Address,
+    digest: Address,
+    share: Share,
     tokens: u32,
     chosen: u32,
     groups: u32,
@@ -45,34 +55,47 @@ struct CombineArguments {
     results: Rows,
     output: Rows,
     choices: Address,
+    share: Share,
     chosen: u32,
     adds: u32,
 }
 
-/// [`Experts`] on the device.
+/// This rank's part of [`Experts`], on the device.
 pub(super) struct Mixture {
     route: Kernel,
     routing: RouteArguments,
-    gate_ups: GroupedProduct,
-    downs: GroupedProduct,
+    /// The gates and ups, then the downs. There are none if this rank owns no expert.
+    products: Vec<GroupedProduct>,
     combine: PerRow<CombineArguments>,
 }
 
 impl Mixture {
-    pub fn new(work: &mut Workspace, plan: &Plan, weights: &DeviceWeights, op: &Experts) -> Result<Self> {
+    /// The result replaces `output`, unless it `adds` to it.
+    pub fn new(
+        work: &mut Workspace,
+        plan: &Plan,
+        weights: &DeviceWeights,
+        op: &Experts,
+        output: Rows,
+        adds: bool,
+    ) -> Result<Self> {
         let (router, chosen, width) = (&op.router, op.router.chosen, plan.matrices[op.experts[0].down.0].columns());
-        let (input, output) = (work.buffer(op.input)?, work.buffer(op.output)?);
         let gated = work.scratch_rows("first parts", chosen * width)?;
         let results = work.scratch_rows("second parts", chosen * output.width as usize)?;
 
-        let (gate_ups, downs): (Vec<_>, Vec<_>) =
-            op.experts.iter().map(|expert| (&weights[expert.gate_up], &weights[expert.down])).unzip();
-        let source = Source { first: input, step: 0, norm: op.norm.as_ref() };
-        let target = Target { gate: Gate::new(op.gate), ..Target::new(gated, chosen) };
-        let gate_ups = GroupedProduct::new(work, &gate_ups, source, target)?;
-        let source = Source::side_by_side(gated, chosen, width);
-        let downs = GroupedProduct::new(work, &downs, source, Target::new(results, chosen))?;
+        let (owned, mut products) = (plan.placement.owned(op), Vec::new());
+        if !owned.is_empty() {
+            let experts = plan.placement.own_experts(op).iter();
+            let (gate_ups, downs): (Vec<_>, Vec<_>) =
+                experts.map(|expert| (&weights[expert.gate_up], &weights[expert.down])).unzip();
+            let source = Source { first: work.buffer(op.input)?, step: 0, norm: op.norm.as_ref() };
+            let target = Target { gate: Gate::new(op.gate), ..Target::new(gated, chosen) };
+            products.push(GroupedProduct::new(work, &gate_ups, source, target)?);
+            let source = Source::side_by_side(gated, chosen, width);
+            products.push(GroupedProduct::new(work, &downs, source, Target::new(results, chosen))?);
+        }
 
+        let share = Share { first: owned.start as u32, count: owned.len() as u32 };
         let slots = STEP_TOKENS * chosen;
         let routing = RouteArguments {
             logits: work.buffer(op.logits)?,
@@ -80,28 +103,30 @@ impl Mixture {
             choices: work.scratch("choices", slots * CHOICE_BYTES)?,
             slots: work.scratch("slots", slots * SLOT_BYTES)?,
             batches: work.scratch("batches", slots * BATCH_BYTES)?,
+            digest: work.routing.unwrap_or(0),
+            share,
             chosen: chosen as u32,
             groups: router.groups as u32,
             kept_groups: router.kept_groups as u32,
-            batch_slots: gate_ups.batch_slots.min(downs.batch_slots) as u32,
+            batch_slots: products.iter().map(|product| product.batch_slots).min().unwrap_or(1) as u32,
             scale: router.scale,
             normalizes: router.normalize.into(),
             is_softmax: (router.scoring == Scoring::Softmax).into(),
             ..RouteArguments::zeroed()
         };
-        let (choices, adds) = (routing.choices, (op.epilogue == Epilogue::Add).into());
-        let arguments = CombineArguments { results, output, choices, chosen: chosen as u32, adds };
+        let (choices, adds) = (routing.choices, adds.into());
+        let arguments = CombineArguments { results, output, choices, share, chosen: chosen as u32, adds };
         let combine = work.per_column(Variant::Combine, output, arguments)?;
-        Ok(Self { route: work.gpu.kernel(Variant::Route)?, routing, gate_ups, downs, combine })
+        Ok(Self { route: work.gpu.kernel(Variant::Route)?, routing, products, combine })
     }
 }
 
 impl Operation for Mixture {
     fn record(&self, shape: Shape, commands: &mut Vec<Command>) {
-        let RouteArguments { logits, chosen, batch_slots, .. } = self.routing;
+        let RouteArguments { share, chosen, batch_slots, .. } = self.routing;
         // Each expert has at most one batch that is not full.
         let (tokens, slots) = (shape.rows as u32, shape.rows as u32 * chosen);
-        let most_batches = slots.min(logits.width + slots / batch_slots);
+        let most_batches = slots.min(share.count + slots / batch_slots);
         let mut route = |blocks, chooses: bool, sorts: bool| {
             let arguments =
                 RouteArguments { tokens, most_batches, chooses: chooses.into(), sorts: sorts.into(), ..self.routing };
@@ -117,8 +142,7 @@ impl Operation for Mixture {
             slots_each: batch_slots as usize,
             count: most_batches as usize,
         };
-        self.gate_ups.record(shape.rows, batches, commands);
-        self.downs.record(shape.rows, batches, commands);
+        self.products.iter().for_each(|product| product.record(shape.rows, batches, commands));
         self.combine.record(shape, commands);
     }
 }

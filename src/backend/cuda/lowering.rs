@@ -16,7 +16,7 @@ use super::visit::HostVisit;
 use super::weights::{DeviceWeights, RowOrder};
 use super::workspace::{Rows, Workspace};
 use crate::error::ensure;
-use crate::plan::{Attention, BufferId, Epilogue, Linear, Norm, Normalize, Op, Plan, Residual};
+use crate::plan::{Attention, BufferId, Epilogue, Experts, Linear, Norm, Normalize, Op, Plan, Residual};
 use crate::{KvDtype, Result};
 
 pub(super) enum Instruction {
@@ -24,6 +24,8 @@ pub(super) enum Instruction {
     /// What follows it sees only the rows that it has kept.
     Keep(Keep),
     Visit(HostVisit),
+    /// Replaces these rows by their sums over the ranks.
+    Sum(Rows),
 }
 
 /// Refuses what has no kernel, before any weight is read.
@@ -153,6 +155,19 @@ impl Lowering<'_> {
         self.add(|work| Product::new(work, op, matrix, epilogue))
     }
 
+    fn experts(&mut self, op: &Experts) -> Result<()> {
+        let Self { plan, weights, .. } = *self;
+        let (output, adds) = (self.work.buffer(op.output)?, op.epilogue == Epilogue::Add);
+        if plan.placement.ranks.is_alone() {
+            return self.add(|work| Mixture::new(work, plan, weights, op, output, adds));
+        }
+        // What the output already holds must count once, and not once for each rank.
+        let part = if adds { self.work.scratch_rows("own part", output.width as usize)? } else { output };
+        self.add(|work| Mixture::new(work, plan, weights, op, part, false))?;
+        self.instructions.push(Instruction::Sum(part));
+        if adds { self.add(|work| rows::add(work, part, op.output)) } else { Ok(()) }
+    }
+
     fn alone(&mut self, op: &Op) -> Result<()> {
         let Self { plan, weights, tiling, .. } = *self;
         match op {
@@ -176,7 +191,7 @@ impl Lowering<'_> {
             Op::LatentAttention(op) => self.add(|work| Latent::new(work, plan, weights, op))?,
             Op::Indexer(op) => self.add(|work| PoolChooser::new(work, plan, tiling, op))?,
             Op::DeltaAttention(op) => self.add(|work| Delta::new(work, op))?,
-            Op::Experts(op) => self.add(|work| Mixture::new(work, plan, weights, op))?,
+            Op::Experts(op) => self.experts(op)?,
             Op::Residual(op) => self.instructions.push(Instruction::Run(residual::lower(self.work, op)?)),
             Op::KeepOutputRows => self.instructions.push(Instruction::Keep(Keep::new(self.work)?)),
         }

@@ -8,6 +8,7 @@ mod epilogue;
 mod experts;
 mod extras;
 mod graphs;
+mod group;
 mod grouped;
 mod history;
 mod indexer;
@@ -29,7 +30,7 @@ mod workspace;
 
 use std::sync::Arc;
 
-use device::Device;
+use device::{Card, Device};
 pub(crate) use driver::open_card;
 use memory::Gpu;
 use program::CudaProgram;
@@ -44,11 +45,15 @@ use crate::{KvCache, KvDtype, ModelOptions, Precision, Result, Weights};
 pub(crate) struct Cuda {
     gpu: Arc<Gpu>,
     quantiser: Box<dyn Quantiser>,
+    arithmetic: String,
 }
 
 impl Cuda {
     pub fn new(device: Box<dyn Device>, quantiser: Box<dyn Quantiser>) -> Result<Self> {
-        Ok(Self { gpu: Gpu::new(device)?, quantiser })
+        // The sizes decide how sums are cut.
+        let Card { name, libraries, multiprocessors, scratch_bytes } = device.card();
+        let arithmetic = format!("{:?}", (name, libraries, multiprocessors, scratch_bytes, quantiser.arithmetic()));
+        Ok(Self { gpu: Gpu::new(device)?, quantiser, arithmetic })
     }
 }
 
@@ -61,6 +66,10 @@ impl Backend for Cuda {
         &self.gpu
     }
 
+    fn arithmetic(&self) -> Option<&str> {
+        Some(&self.arithmetic)
+    }
+
     fn measure(&self, plan: &Plan, options: ModelOptions) -> Result<(WeightBytes, KvDtype)> {
         lowering::check_supported(plan, kv_dtype(options))?;
         Ok((WeightBytes::of(plan, |index| weights::packed_bytes(&plan.matrices[index], options)), kv_dtype(options)))
@@ -68,6 +77,10 @@ impl Backend for Cuda {
 
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
         lowering::check_supported(plan, kv_dtype(options))?;
+        // Before any weight is read, so that a missing NCCL shows at once.
+        if !plan.placement.ranks.is_alone() && plan.mixtures().next().is_some() {
+            group::join(&self.gpu, &plan.placement.ranks)?;
+        }
         let (quantised, done) = match options.weights {
             Weights::Stored => (None, 0.0),
             weights => (Some(self.quantiser.quantise(plan, weights, &mut |share| progress(0.75 * share))?), 0.75),

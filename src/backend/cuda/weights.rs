@@ -153,7 +153,8 @@ pub(super) fn packed_bytes(matrix: &Matrix, options: ModelOptions) -> usize {
     DeviceMatrix::planned(matrix, options).bytes()
 }
 
-/// All of a plan's matrices. They share one allocation, since the driver rounds each up, by as much as an expert.
+/// All of a plan's matrices, of which other ranks' experts have no memory. The rest share one allocation, since the
+/// driver rounds each up, by as much as an expert.
 pub(super) struct DeviceWeights {
     matrices: Vec<DeviceMatrix>,
     _arena: Buffer,
@@ -170,11 +171,13 @@ impl DeviceWeights {
     ) -> Result<Self> {
         let mut matrices: Vec<_> = plan.matrices.iter().map(|matrix| DeviceMatrix::planned(matrix, options)).collect();
         let room = |matrix: &DeviceMatrix| matrix.bytes().next_multiple_of(ALIGNMENT);
-        let arena = gpu.zeroed(matrices.iter().map(room).sum()).map_err(|error| error.context("the packed weights"))?;
-        let mut offset = 0;
-        for (index, (matrix, order)) in matrices.iter_mut().zip(RowOrder::of_matrices(plan)).enumerate() {
-            (matrix.address, matrix.order) = (arena.address + offset as Address, order);
-            matrix.fill(&arena, plan, MatrixId(index), quantised)?;
+        let bytes = plan.resident_matrices().map(|id| room(&matrices[id.0])).sum();
+        let arena = gpu.zeroed(bytes).map_err(|error| error.context("the packed weights"))?;
+        let (orders, mut offset) = (RowOrder::of_matrices(plan), 0);
+        for id in plan.resident_matrices() {
+            let matrix = &mut matrices[id.0];
+            (matrix.address, matrix.order) = (arena.address + offset as Address, orders[id.0]);
+            matrix.fill(&arena, plan, id, quantised)?;
             offset += room(matrix);
             progress(offset as f32 / arena.bytes as f32)?;
         }

@@ -42,6 +42,8 @@ pub(super) struct Workspace {
     pub kv_dtype: KvDtype,
     /// Where a step's data goes.
     pub step: Address,
+    /// A `u32` that hashes all of a step's choices of experts, if there are several ranks.
+    pub routing: Option<Address>,
     /// For each token, a cosine and a sine for each of the rotary embedding's frequencies.
     pub turns: Rows,
     /// The plan's. Each is absent until an operation asks for it.
@@ -55,9 +57,10 @@ impl Workspace {
     pub fn new(gpu: &Arc<Gpu>, plan: &Plan, kv_dtype: KvDtype, step_bytes: usize) -> Result<Self> {
         let mut allocations = Vec::new();
         let mut zeroed = |bytes| Ok(allocations.push_mut(gpu.zeroed(bytes)?).address);
+        let routing = (!plan.placement.ranks.is_alone()).then(|| zeroed(4)).transpose()?;
         let (step, turns) = (zeroed(step_bytes)?, Rows::new(2 * plan.rotary.frequencies.len(), zeroed)?);
         let buffers = plan.buffers.iter().map(|buffer| Rows::absent(buffer.width)).collect();
-        Ok(Self { gpu: gpu.clone(), kv_dtype, step, turns, buffers, scratch: HashMap::new(), allocations })
+        Ok(Self { gpu: gpu.clone(), kv_dtype, step, routing, turns, buffers, scratch: HashMap::new(), allocations })
     }
 
     fn zeroed(&mut self, bytes: usize) -> Result<Address> {

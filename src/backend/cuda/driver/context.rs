@@ -71,14 +71,14 @@ impl Context {
         Ok(context)
     }
 
-    /// A driver loads the code of compilers up to its own major version.
+    /// A driver loads the code of compilers and libraries up to its own major version.
     pub fn ensure_runs_code_of(&self, compiler_major: i32) -> Result<()> {
         let major = self.driver_version / 1000;
         let is_recent = major >= compiler_major;
         ensure!(
             is_recent,
             Unsupported,
-            "the driver is too old: it serves CUDA {major}, and the kernels need {compiler_major}"
+            "the driver is too old: it serves CUDA {major}, and the libraries need {compiler_major}"
         );
         Ok(())
     }

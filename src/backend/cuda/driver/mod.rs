@@ -1,9 +1,10 @@
-//! The real [`Device`]: NVIDIA's driver, NVRTC and cuBLASLt, all loaded at run time.
+//! The real [`Device`]: NVIDIA's driver, NVRTC, cuBLASLt and NCCL, all loaded at run time.
 
 mod blas;
 mod compiler;
 mod context;
 mod disk_cache;
+mod nccl;
 
 use std::ffi::c_void;
 use std::{mem, ptr};
@@ -13,10 +14,12 @@ use compiler::Compiler;
 use context::{Context, check};
 use cudarc::driver::sys::{self, CUfunction, CUgraphExec, CUmodule, CUstream};
 use disk_cache::DiskCache;
+use nccl::Communicator;
 
-use super::device::{Address, Card, Command, Device, Graph, Kernel, Launch};
+use super::device::{Address, Card, Command, Device, Graph, GroupId, Kernel, Launch};
 use super::kernels::Variant;
 use crate::Result;
+use crate::error::error;
 
 /// Scratch buffers take this share of a small card, and no more than the limit on a large one.
 const SCRATCH_SHARE: usize = 256;
@@ -26,9 +29,12 @@ const MAX_SCRATCH_BYTES: usize = 64 << 20;
 pub(crate) fn open_card() -> Result<Box<dyn Device>> {
     let context = Context::open()?;
     let compiler = Compiler::new(context.architecture, DiskCache::from_environment())?;
-    context.ensure_runs_code_of(compiler.version.0)?;
-    Blas::ensure_present()?;
-    let mut driver = Driver { context, compiler, stream: ptr::null_mut(), blas: None, kernels: Vec::new() };
+    let blas_version = blas::load()?;
+    context.ensure_runs_code_of(compiler.version.0.max(blas_version.0))?;
+    let libraries = format!("NVRTC {:?}, cuBLASLt {blas_version:?}", compiler.version);
+    let (stream, kernels) = (ptr::null_mut(), Vec::new());
+    let mut driver =
+        Driver { context, compiler, libraries, stream, blas: None, group: None, is_summing: false, kernels };
     let _current = driver.context.enter()?;
     let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
     // SAFETY: the context is current.
@@ -40,9 +46,13 @@ pub(crate) fn open_card() -> Result<Box<dyn Device>> {
 struct Driver {
     context: Context,
     compiler: Compiler,
+    libraries: String,
     stream: CUstream,
     /// There from the end of [`open_card`].
     blas: Option<Blas>,
+    group: Option<Communicator>,
+    /// Whether the queue may hold a sum over the group.
+    is_summing: bool,
     kernels: Vec<(CUmodule, CUfunction)>,
 }
 
@@ -85,13 +95,21 @@ impl Driver {
         let _current = self.context.enter()?;
         check(action, call())
     }
+
+    /// Uses the group in our context, and leaves it if that fails.
+    fn with_group(&mut self, work: impl FnOnce(&Communicator) -> Result<()>) -> Result<()> {
+        let _current = self.context.enter()?;
+        let group = self.group.as_ref().ok_or_else(|| error!(Collective, "this rank has left NCCL's group"))?;
+        work(group).inspect_err(|_| self.group = None)
+    }
 }
 
 impl Device for Driver {
     fn card(&self) -> Card {
         let Context { name, architecture, multiprocessors, memory_bytes, .. } = &self.context;
         let scratch_bytes = MAX_SCRATCH_BYTES.min(memory_bytes / SCRATCH_SHARE);
-        Card { name: format!("{name}, sm_{architecture}"), multiprocessors: *multiprocessors, scratch_bytes }
+        let (name, libraries) = (format!("{name}, sm_{architecture}"), self.libraries.clone());
+        Card { name, libraries, multiprocessors: *multiprocessors, scratch_bytes }
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
@@ -196,16 +214,48 @@ impl Device for Driver {
         let _ = self.call("freeing a graph", || unsafe { sys::cuGraphExecDestroy(graph.0 as CUgraphExec) });
     }
 
+    fn load_collectives(&mut self) -> Result<u64> {
+        nccl::load().map(|version| version as u64)
+    }
+
+    fn new_group(&mut self) -> Result<GroupId> {
+        let _current = self.context.enter()?;
+        nccl::new_id()
+    }
+
+    fn join_group(&mut self, id: GroupId, rank: usize, count: usize) -> Result<()> {
+        let _current = self.context.enter()?;
+        // SAFETY: the group is left before the stream is destroyed.
+        self.group = Some(unsafe { Communicator::join(id, rank, count, self.stream) }?);
+        Ok(())
+    }
+
+    fn is_in_group(&self) -> bool {
+        self.group.is_some()
+    }
+
+    fn leave_group(&mut self) {
+        let _current = self.context.enter();
+        self.group = None;
+    }
+
+    unsafe fn all_reduce(&mut self, values: Address, count: usize) -> Result<()> {
+        self.is_summing = true;
+        // SAFETY: the caller's promise.
+        self.with_group(|group| unsafe { group.all_reduce(values, count) })
+    }
+
     fn finish(&mut self) -> Result<()> {
+        let summed = if mem::take(&mut self.is_summing) { self.with_group(Communicator::watch) } else { Ok(()) };
         // SAFETY: the stream is ours.
-        self.call("running on the device", || unsafe { sys::cuStreamSynchronize(self.stream) })
+        summed.and(self.call("running on the device", || unsafe { sys::cuStreamSynchronize(self.stream) }))
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
         let _current = self.context.enter();
-        self.blas = None;
+        (self.blas, self.group) = (None, None);
         // SAFETY: these handles are ours, and nothing is queued that uses them.
         unsafe {
             for &(module, _) in &self.kernels {

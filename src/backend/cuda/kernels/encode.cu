@@ -14,7 +14,7 @@ KERNEL(256, 1)(const Arguments a) {
     const Slot slot = g.members ? g.slot(blockIdx.x) : Slot{blockIdx.x, 0, 0};
     Prologue prologue = a.prologue;
     if (g.members) {
-        if (g.members[slot.member].kind != g.kind) return;
+        if (slot.member == NO_MEMBER || g.members[slot.member].kind != g.kind) return;
         prologue.factors = g.members[slot.member].factors;
     }
     encode_row<NUMBER>(prologue, g.input(prologue.input, slot), a.inputs, blockIdx.x);

@@ -13,6 +13,9 @@ struct Member {
     u32 kind, unused;
 };
 
+// The member of the slots that are left over when some parts are for other ranks.
+constexpr u32 NO_MEMBER = ~0u;
+
 struct Slot {
     u32 token, part, member;
 };
@@ -41,6 +44,13 @@ struct Grouping {
     DEVICE const float* input(const Rows& rows, Slot slot) const {
         return rows.row(slot.token) + slot.part * input_step;
     }
+};
+
+// The experts that this rank owns, which are its members.
+struct Share {
+    u32 first, count;
+
+    DEVICE u32 member(u32 expert) const { return expert - first < count ? expert - first : NO_MEMBER; }
 };
 
 // An expert that a token has chosen.

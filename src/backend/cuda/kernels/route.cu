@@ -1,4 +1,4 @@
-// Chooses each token's experts, a token in each thread block; then, in one thread block, sorts all choices by expert.
+// Chooses each token's experts, a token in each thread block; then, in one thread block, sorts this rank's by expert.
 // A step of one token does both in one launch.
 #include "best.cuh"
 #include "grouping.cuh"
@@ -12,6 +12,9 @@ struct Arguments {
     Slot* slots;
     // Those that are not needed are left empty.
     Batch* batches;
+    // If there are several ranks, a hash of the step's choices so far, which they compare.
+    u32* digest;
+    Share share;
     u32 tokens, chosen, groups, kept_groups, batch_slots, most_batches;
     float scale;
     u32 normalizes, is_softmax, chooses, sorts, unused;
@@ -62,17 +65,20 @@ DEVICE void choose(const Arguments& a, u32 token) {
 DEVICE void sort(const Arguments& a) {
     SHARED u32 tallies[MAX_EXPERTS];
     const u32 count = a.tokens * a.chosen;
-    const Run run(a.logits.width);
+    const Run run(a.share.count);
     for (u32 expert = run.first; expert < run.end; expert++) tallies[expert] = 0;
     sync_block();
-    for (u32 index = threadIdx.x; index < count; index += THREADS) count_up(&tallies[a.choices[index].expert]);
+    for (u32 index = threadIdx.x; index < count; index += THREADS) {
+        const u32 member = a.share.member(a.choices[index].expert);
+        if (member != NO_MEMBER) count_up(&tallies[member]);
+    }
     sync_block();
 
-    u32 slot = 0, batch = 0, total;
+    u32 slot = 0, batch = 0, served, total;
     for (u32 expert = run.first; expert < run.end; expert++) {
         slot += tallies[expert], batch += (tallies[expert] + a.batch_slots - 1) / a.batch_slots;
     }
-    slot = block_prefix(slot, total), batch = block_prefix(batch, total);
+    slot = block_prefix(slot, served), batch = block_prefix(batch, total);
     for (u32 expert = run.first; expert < run.end; expert++) {
         const u32 end = slot + tallies[expert];
         for (tallies[expert] = slot; slot < end; slot = least(slot + a.batch_slots, end)) {
@@ -80,15 +86,28 @@ DEVICE void sort(const Arguments& a) {
         }
     }
     for (u32 index = total + threadIdx.x; index < a.most_batches; index += THREADS) a.batches[index] = {};
+    for (u32 index = served + threadIdx.x; index < count; index += THREADS) a.slots[index] = {0, 0, NO_MEMBER};
     sync_block();
     for (u32 index = threadIdx.x; index < count; index += THREADS) {
-        const u32 expert = a.choices[index].expert;
-        a.slots[count_up(&tallies[expert])] = {index / a.chosen, index % a.chosen, expert};
+        const u32 member = a.share.member(a.choices[index].expert);
+        if (member != NO_MEMBER) a.slots[count_up(&tallies[member])] = {index / a.chosen, index % a.chosen, member};
     }
+}
+
+DEVICE void add_to_digest(const Arguments& a) {
+    constexpr u32 ODD = 0x9e3779b1;
+    u32 own = 0, total;
+    for (u32 index = threadIdx.x; index < a.tokens * a.chosen; index += THREADS) {
+        const u32 mixed = (index * MAX_EXPERTS + a.choices[index].expert + 1) * ODD;
+        own += (mixed ^ (mixed >> 15)) * ODD;
+    }
+    block_prefix(own, total);
+    if (threadIdx.x == 0) *a.digest = *a.digest * ODD + total;
 }
 
 KERNEL(THREADS, 1)(const Arguments a) {
     await_predecessor();
     if (a.chooses) choose(a, blockIdx.x);
     if (a.sorts) sort(a);
+    if (a.sorts && a.digest) add_to_digest(a);
 }
