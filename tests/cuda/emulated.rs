@@ -12,18 +12,18 @@ use crate::{DEVICE, FAST, cuda, with_room};
 
 /// As in `emulator/driver.cpp`.
 #[repr(C)]
-struct Counters {
+pub struct Counters {
     launches: AtomicI64,
     replays: AtomicI64,
     captures: AtomicI64,
     bytes_downloaded: AtomicI64,
     bytes_allocated: AtomicI64,
-    failure_countdown: AtomicI64,
+    pub failure_countdown: AtomicI64,
     captures_to_spoil: AtomicI64,
     live_graphs: AtomicI64,
 }
 
-fn counters() -> &'static Counters {
+pub fn counters() -> &'static Counters {
     // SAFETY: the emulator's function has this type, and its counters are static.
     unsafe { &*sys::culib().get::<extern "C" fn() -> *mut c_void>("emulator_counters").unwrap()().cast() }
 }

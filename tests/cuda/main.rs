@@ -7,23 +7,31 @@ mod common;
 mod emulated;
 mod families;
 mod flows;
+mod generation;
+#[path = "../large/group.rs"]
+mod group;
+mod nccl;
 mod operations;
+mod ranks;
 mod sequences;
 mod smollm;
 mod toolchain;
 
 use parking_lot::{RwLock, RwLockReadGuard};
+// For the back end's own file in `nccl`.
 use tenon::{
     BuiltModel, Device, Engine, EngineOptions, Model, ModelOptions, Precision, Sequence, SequenceOptions, Weights,
 };
+use tenon::{Error, ErrorKind, Result};
 
+const CUDA: EngineOptions = EngineOptions { device: Device::Cuda, threads: 0, instruction_set: None, memory_bytes: 0 };
 const FAST: ModelOptions = ModelOptions { precision: Precision::Fast, ..common::EXACT };
 
 /// Tests that fill or watch the whole device take this for writing.
 static DEVICE: RwLock<()> = RwLock::new(());
 
 fn cuda() -> Engine {
-    Engine::new(EngineOptions { device: Device::Cuda, ..Default::default() }).unwrap()
+    Engine::new(CUDA).unwrap()
 }
 
 fn shared_cuda() -> (RwLockReadGuard<'static, ()>, Engine) {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
-use tenon::{Dtype, Flow, FlowStage, KvCache, ModelOptions};
+use tenon::{Dtype, ErrorKind, Flow, FlowStage, KvCache, ModelOptions};
 
 use crate::FAST;
 use crate::common::*;
@@ -50,20 +50,43 @@ const REAL_COMPILER: [&str; 3] = ["driver", "real-nvrtc", "cublaslt"];
 #[test]
 #[ignore = "needs the emulator, and a system without CUDA"]
 fn what_is_missing_or_too_old_is_named() {
-    let cases: [(&[&str], _, _); 8] = [
+    let cases: [(&[&str], _, _); 10] = [
         (&[], None, "libcuda.so.1 was not found"),
         (&["driver", "cublaslt"], None, "needs NVRTC"),
         (&["driver", "nvrtc"], None, "needs cuBLASLt"),
         (&EMULATOR, Some(("EMULATED_CARDS", "0")), "no usable card: CUDA_ERROR_NO_DEVICE"),
         (&EMULATOR, Some(("EMULATED_CAPABILITY", "75")), "too old: Emulator has compute capability 7.5"),
-        (&EMULATOR, Some(("EMULATED_DRIVER", "11080")), "serves CUDA 11, and the kernels need 12"),
-        (&REAL_COMPILER, Some(("EMULATED_DRIVER", "12080")), "serves CUDA 12, and the kernels need 13"),
+        (&EMULATOR, Some(("EMULATED_DRIVER", "11080")), "serves CUDA 11, and the libraries need 12"),
+        (&REAL_COMPILER, Some(("EMULATED_DRIVER", "12080")), "serves CUDA 12, and the libraries need 13"),
+        (&EMULATOR, Some(("EMULATED_CUBLASLT", "111103")), "cuBLASLt is too old"),
+        (&EMULATOR, Some(("EMULATED_CUBLASLT", "140000")), "serves CUDA 13, and the libraries need 14"),
         (&REAL_COMPILER, Some(("EMULATED_CAPABILITY", "990")), "NVRTC does not know the card"),
     ];
     for (libraries, setting, cause) in cases {
         let output = load(libraries).envs(setting).output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.code() == Some(1) && message.contains(cause), "`{message}` does not name `{cause}`");
+    }
+}
+
+/// Every other process here loads its model without NCCL.
+#[test]
+#[ignore = "needs the emulator, and a system without CUDA"]
+fn several_ranks_name_a_missing_or_old_nccl() {
+    if let Ok(cause) = std::env::var("TENON_TEST_CAUSE") {
+        crate::group::on_ranks(2, |member| {
+            assert_fails(
+                member.engine(crate::CUDA).load_built(crate::ranks::tiny(), EXACT),
+                ErrorKind::Unsupported,
+                &[&cause],
+            );
+        });
+        return;
+    }
+    for (nccl, cause) in [(&[][..], "libnccl.so was not found"), (&["nccl"], "NCCL is too old")] {
+        let mut command = with_libraries(std::env::current_exe().unwrap(), &[&EMULATOR, nccl].concat());
+        command.args(["--ignored", "--exact", "toolchain::several_ranks_name_a_missing_or_old_nccl"]);
+        assert!(succeeds(command.env("EMULATED_NCCL", "21701").env("TENON_TEST_CAUSE", cause)).contains("1 passed"));
     }
 }
 

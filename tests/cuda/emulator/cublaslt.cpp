@@ -1,6 +1,8 @@
 // Stands in for cuBLASLt: D = transpose(A) * B over column-major matrices, summed in f32. It refuses anything else.
+// EMULATED_CUBLASLT is its version.
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <vector>
 
 #include "numbers.h"
@@ -11,7 +13,7 @@ namespace {
 enum Status { SUCCESS = 0, INVALID_VALUE = 7, EXECUTION_FAILED = 13 };
 enum Type { F32 = 0, F16 = 2, BF16 = 14 };
 enum Compute { COMPUTE_32F = 68, COMPUTE_32F_PEDANTIC = 69 };
-constexpr int TRANSPOSE_A = 3;
+constexpr int TRANSPOSE_A = 3, MAX_WORKSPACE_BYTES = 1;
 
 struct Layout {
     Type type;
@@ -22,6 +24,19 @@ struct Layout {
 struct Operation {
     Compute compute;
     int transposes_a = 0;
+};
+
+// This one is good only for the result's size that it was chosen for, and takes all the workspace that was allowed.
+struct Algorithm {
+    uint64_t rows, columns, workspace_bytes, unused[5];
+};
+
+struct Choice {
+    Algorithm algorithm;
+    size_t workspace_bytes;
+    Status state;
+    float waves;
+    int reserved[4];
 };
 
 constexpr uint64_t SIDE = 4;
@@ -69,6 +84,9 @@ void multiply(const void* a, Layout a_layout, const void* b, Layout b_layout, fl
 
 extern "C" {
 
+size_t cublasLtGetVersion() { return getenv("EMULATED_CUBLASLT") ? atol(getenv("EMULATED_CUBLASLT")) : 120900; }
+Status cublasLtMatmulPreferenceCreate(uint64_t** preference) { return *preference = new uint64_t{}, SUCCESS; }
+Status cublasLtMatmulPreferenceDestroy(uint64_t* preference) { return delete preference, SUCCESS; }
 Status cublasLtCreate(int** handle) { return *handle = new int, SUCCESS; }
 Status cublasLtDestroy(int* handle) { return delete handle, SUCCESS; }
 Status cublasLtMatrixLayoutDestroy(Layout* layout) { return delete layout, SUCCESS; }
@@ -87,15 +105,27 @@ Status cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const
     return operation->transposes_a = *value, SUCCESS;
 }
 
+Status cublasLtMatmulPreferenceSetAttribute(uint64_t* preference, int attribute, const uint64_t* value, size_t size) {
+    return attribute == MAX_WORKSPACE_BYTES && size == sizeof *value ? *preference = *value, SUCCESS : INVALID_VALUE;
+}
+
+Status cublasLtMatmulAlgoGetHeuristic(int*, const Operation*, const Layout*, const Layout*, const Layout*,
+                                      const Layout* d, const uint64_t* preference, int, Choice* choices, int* count) {
+    choices[0] = {{d->rows, d->columns, *preference, {}}, *preference, SUCCESS, 1, {}};
+    return *count = 1, SUCCESS;
+}
+
 Status cublasLtMatmul(int*, const Operation* operation, const float* alpha, const void* a, const Layout* a_layout,
                       const void* b, const Layout* b_layout, const float* beta, const void*, const Layout*, float* d,
-                      const Layout* d_layout, const void*, void*, size_t, Stream* stream) {
+                      const Layout* d_layout, const Algorithm* algorithm, void*, size_t room, Stream* stream) {
     const Layout l = *a_layout, r = *b_layout, out = *d_layout;
     const bool is_plain = operation->transposes_a == 1 && *alpha == 1 && *beta == 0;
     const bool fits = l.rows == r.rows && l.columns == out.rows && r.columns == out.columns;
     const bool is_typed = l.type == r.type && out.type == F32 &&
                           operation->compute == (l.type == F32 ? COMPUTE_32F_PEDANTIC : COMPUTE_32F);
-    if (!is_plain || !fits || !is_typed) return INVALID_VALUE;
+    const bool is_chosen = algorithm && algorithm->rows == out.rows && algorithm->columns == out.columns &&
+                           algorithm->workspace_bytes == room;
+    if (!is_plain || !fits || !is_typed || !is_chosen) return INVALID_VALUE;
     return enqueue_compute(stream, [=] { multiply(a, l, b, r, d, out); }) == 0 ? SUCCESS : EXECUTION_FAILED;
 }
 }

@@ -10,15 +10,17 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
-#include <vector>
 
 #include "queue.h"
 
-using Work = std::vector<std::function<void()>>;
+// Each piece says whether it has ended.
+using Work = std::deque<std::function<bool()>>;
 
 struct Stream {
     Work queued;
@@ -29,7 +31,8 @@ struct Stream {
 namespace {
 
 enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_IMAGE = 200, INVALID_CONTEXT = 201,
-              LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED };
+              NOT_READY = 600, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900,
+              CAPTURE_INVALIDATED };
 
 // Without a library, it is real machine code: it can be loaded but not run.
 struct Module {
@@ -70,7 +73,7 @@ template <class Call> Status in_context(Call call) {
 }
 
 Status enqueue(Stream* stream, std::function<void()> work) {
-    (stream->capture ? *stream->capture : stream->queued).push_back(std::move(work));
+    (stream->capture ? *stream->capture : stream->queued).push_back([work] { return work(), true; });
     stream->ends_with_kernel = false;
     return SUCCESS;
 }
@@ -81,6 +84,13 @@ bool is_due_to_fail() { return counters.failure_countdown > 0 && --counters.fail
 
 int enqueue_compute(Stream* stream, std::function<void()> work) {
     return in_context([&] { return is_due_to_fail() ? LAUNCH_FAILED : enqueue(stream, work); });
+}
+
+int enqueue_wait(Stream* stream, std::function<bool()> attempt) {
+    return in_context([&] {
+        if (stream->capture) return CAPTURE_UNSUPPORTED;
+        return stream->queued.push_back(attempt), stream->ends_with_kernel = false, SUCCESS;
+    });
 }
 
 extern "C" {
@@ -149,12 +159,18 @@ Status cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t size, Stream* str
 Status cuStreamCreate(Stream** stream, unsigned) { return in_context([&] { return *stream = new Stream, SUCCESS; }); }
 Status cuStreamDestroy_v2(Stream* stream) { return in_context([&] { return delete stream, SUCCESS; }); }
 
-Status cuStreamSynchronize(Stream* stream) {
+Status cuStreamQuery(Stream* stream) {
     return in_context([&] {
         if (stream->capture) return CAPTURE_UNSUPPORTED;
-        for (const auto& work : stream->queued) work();
-        return stream->queued.clear(), SUCCESS;
+        while (!stream->queued.empty() && stream->queued.front()()) stream->queued.pop_front();
+        return stream->queued.empty() ? SUCCESS : NOT_READY;
     });
+}
+
+Status cuStreamSynchronize(Stream* stream) {
+    Status status;
+    while ((status = cuStreamQuery(stream)) == NOT_READY) std::this_thread::yield();
+    return status;
 }
 
 Status cuModuleLoadData(Module** module, const char* image) {
