@@ -105,7 +105,8 @@ Status ncclCommInitRank(Communicator** out, int count, Id id, int rank) {
     return counters.live_communicators++, SUCCESS;
 }
 
-Status ncclAllReduce(const float* from, float* to, size_t size, int type, int op, Communicator* handle, Stream* stream) {
+Status ncclAllReduce(const float* from, float* to, size_t size, int type, int op, Communicator* handle,
+                     Stream* stream) {
     if (type != FLOAT32 || op != SUM) return INVALID_ARGUMENT;
     {
         const std::lock_guard lock(mutex);

@@ -34,7 +34,7 @@ pub(super) fn load() -> Result<i32> {
     // SAFETY: this loads NVIDIA's library, as linking to it would.
     if !unsafe { sys::is_culib_present() } {
         return unsupported(
-            "several ranks on CUDA need NCCL, and libnccl.so was not found (a link of that name to libnccl.so.2 will do)",
+            "several ranks on CUDA need NCCL, and libnccl.so was not found (a link to libnccl.so.2 will do)",
         );
     }
     let mut version = 0;
