@@ -34,12 +34,13 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 
-/// Reads JSON as Python writes it, `NaN` and `Infinity` included.
+/// Reads JSON as Python writes it. Only `jiter` reads `NaN` and `Infinity`, and only `serde_json` integers such as 10³⁰.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read_text(path)?;
     let mut parser = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan();
     T::deserialize(&mut parser)
         .and_then(|value| parser.finish().map(|()| value))
+        .or_else(|cause| serde_json::from_str(&text).map_err(|_| cause))
         .map_err(|cause| error!(InvalidModel, "{}: {}", path.display(), cause.description(text.as_bytes())))
 }
 

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
+use crate::error::error;
 use crate::{Error, Result};
 
 thread_local! {
@@ -28,4 +29,14 @@ pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     CONTAINED.set(outer);
     outcome.unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
+}
+
+/// [`contain`] on a thread of its own, for work that recurses: the caller's stack may be small.
+pub(crate) fn with_stack<T: Send>(bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("tenon-parse".into()).stack_size(bytes);
+        let thread = thread.spawn_scoped(scope, || contain(work));
+        let thread = thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))?;
+        thread.join().unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
+    })
 }

@@ -9,11 +9,8 @@ import (
 	"fmt"
 )
 
-// cancellable runs work with a flag that is raised when ctx is done.
+// cancellable runs work with a flag that is raised when ctx is done. It does so even then: other ranks may be waiting.
 func cancellable(ctx context.Context, work func(*C.tenon_cancel) error) error {
-	if err := cancelledAlready(ctx); err != nil {
-		return err
-	}
 	cancel := resource[*C.tenon_cancel]{free: func(p *C.tenon_cancel) { C.tenon_cancel_free(p) }}
 	var pointer *C.tenon_cancel
 	if err := check(C.tenon_cancel_create(&pointer)); err != nil {
@@ -27,19 +24,16 @@ func cancellable(ctx context.Context, work func(*C.tenon_cancel) error) error {
 
 // whenDone calls raise once ctx is done, unless the resource is closed by then.
 func (r *resource[P]) whenDone(ctx context.Context, raise func(P)) (stop func() bool) {
-	return context.AfterFunc(ctx, func() {
+	raiseIfOpen := func() {
 		if r.acquire() {
 			raise(r.pointer)
 			r.release()
 		}
-	})
-}
-
-func cancelledAlready(ctx context.Context) error {
-	if ctx.Err() == nil {
-		return nil
 	}
-	return withCause(ctx, &Error{Code: ErrCancelled, Message: "the call was cancelled"})
+	if ctx.Err() != nil {
+		raiseIfOpen()
+	}
+	return context.AfterFunc(ctx, raiseIfOpen)
 }
 
 // withCause lets errors.Is find the context's error and its cause in a cancellation.

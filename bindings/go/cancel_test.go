@@ -18,7 +18,7 @@ func TestAContextThatIsDoneStartsNothing(t *testing.T) {
 		errorOf(engine.Load(ctx, fixture("llama32"), nil)),
 		sequence.Prefill(ctx, tokens),
 		errorOf(sequence.Forward(ctx, tenon.Input{Tokens: tokens})),
-		errorOf(generator.Start(ctx, tenon.Tokens(tokens), nil)),
+		errorOf(must(generator.Start(ctx, tenon.Tokens(tokens), nil)).Next()),
 	} {
 		wantError(t, err, context.DeadlineExceeded, "")
 		wantError(t, err, tenon.ErrCancelled, "")

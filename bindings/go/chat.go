@@ -3,6 +3,7 @@ package tenon
 import (
 	"encoding/json"
 	"maps"
+	"unicode/utf8"
 )
 
 // A Chat is messages for the model's template. Reasoning and tool calls in the answer come back parsed.
@@ -47,6 +48,12 @@ func (m *Message) Add(piece Piece) {
 
 // JSON encodes the chat.
 func (c Chat) JSON() (ChatJSON, error) {
+	for index, message := range c.Messages {
+		// encoding/json would replace such bytes in silence.
+		if !utf8.ValidString(message.Content) || !utf8.ValidString(message.Reasoning) {
+			return nil, invalid("message %d is not UTF-8", index)
+		}
+	}
 	object := map[string]any{}
 	maps.Copy(object, c.Variables)
 	object["messages"] = c.Messages

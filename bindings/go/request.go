@@ -7,7 +7,9 @@ import (
 	"context"
 	"io"
 	"iter"
+	"maps"
 	"math"
+	"slices"
 )
 
 // RequestOptions are the options of a request. From Temperature to RepetitionPenalty, zero means what the model's
@@ -43,8 +45,9 @@ type RequestOptions struct {
 func (o *RequestOptions) raw(a *arguments) C.tenon_request_options {
 	o = orDefault(o)
 	var biases []C.tenon_logit_bias
-	for token, bias := range o.LogitBias {
-		biases = append(biases, C.tenon_logit_bias{token: C.int32_t(token), bias: C.float(bias)})
+	// Ranks compare their options, order included.
+	for _, token := range slices.Sorted(maps.Keys(o.LogitBias)) {
+		biases = append(biases, C.tenon_logit_bias{token: C.int32_t(token), bias: C.float(o.LogitBias[token])})
 	}
 	var stops []*C.char
 	for _, stop := range o.StopStrings {
@@ -85,11 +88,9 @@ type Request struct {
 	ctx context.Context
 }
 
-// Start checks a request and queues it, without running the model. ctx cancels it for as long as it lasts.
+// Start checks a request and queues it, without running the model. ctx cancels it for as long as it lasts, which
+// [Request.Next] then reports.
 func (g *Generator) Start(ctx context.Context, prompt Prompt, options *RequestOptions) (*Request, error) {
-	if err := cancelledAlready(ctx); err != nil {
-		return nil, err
-	}
 	var a arguments
 	defer a.Unpin()
 	a.require(prompt != nil, "the prompt is nil")

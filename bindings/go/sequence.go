@@ -63,9 +63,6 @@ func (s *Sequence) Fork(options *SequenceOptions) (*Sequence, error) {
 // Prefill appends tokens, at least one. If ctx stops it, none is appended.
 func (s *Sequence) Prefill(ctx context.Context, tokens []Token) error {
 	return s.h.use(func(p *C.tenon_sequence) error {
-		if ctx.Done() == nil {
-			return check(C.tenon_prefill(p, first[C.int32_t](tokens), count(tokens)))
-		}
 		return cancellable(ctx, func(cancel *C.tenon_cancel) error {
 			return check(C.tenon_prefill_cancellable(p, first[C.int32_t](tokens), count(tokens), cancel))
 		})

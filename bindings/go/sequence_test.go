@@ -42,6 +42,7 @@ func TestBadArgumentsNameTheirCause(t *testing.T) {
 	wantError(t, errorOf(tenon.NewEngine(&tenon.EngineOptions{Threads: -1})), tenon.ErrInvalidArgument, "Threads is -1")
 	wantError(t, errorOf(tiny.Tokenize("text", nil)), tenon.ErrUnsupported, "tokenizer")
 	wantError(t, errorOf(model.Tokenize("\xff", nil)), tenon.ErrInvalidArgument, "UTF-8")
+	wantError(t, errorOf(tenon.Chat{Messages: []tenon.Message{{Content: "\xff"}}}.JSON()), tenon.ErrInvalidArgument, "UTF-8")
 	wantError(t, sequence.Rewind(-1), tenon.ErrInvalidArgument, "negative")
 	wantError(t, sequence.Prefill(t.Context(), nil), tenon.ErrInvalidArgument, "")
 	wantError(t, sequence.Prefill(t.Context(), make([]tenon.Token, 60)), tenon.ErrContextFull, "64")
@@ -145,6 +146,19 @@ func TestRanksSumThroughAGoFunction(t *testing.T) {
 		half := must(shared.Load(context.Background(), fixture("qwen3-moe"), options))
 		sequence := prefilled(half, tokens)
 		defer sequence.Close()
+		ctx := context.Background()
+		if rank == 1 {
+			done, cancel := context.WithCancel(ctx)
+			cancel()
+			ctx = done
+		}
+		wantError(t, sequence.Prefill(ctx, tokens), tenon.ErrCancelled, "")
+		generator := must(half.NewGenerator(nil))
+		biased := &tenon.RequestOptions{LogitBias: map[tenon.Token]float32{1: 1, 2: 2, 3: 3, 4: 4, 5: 5}}
+		request := must(generator.Start(ctx, tenon.Tokens(tokens), biased))
+		_, cancelled := request.Next()
+		wantError(t, cancelled, tenon.ErrCancelled, "")
+		closeAll(request, generator)
 		closeAll(shared, half)
 		for index, logit := range must(sequence.Logits(nil)) {
 			want(t, max(logit-alone[index], alone[index]-logit) < 1e-3, true)

@@ -105,7 +105,7 @@ pub unsafe extern "C" fn tenon_detokenize(
 /// The ids, valid until they are freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn tenon_tokens_data(tokens: Option<&tenon_tokens>) -> *const i32 {
-    tokens.map_or(std::ptr::null(), |tokens| tokens.0.as_ptr().cast())
+    tokens.filter(|tokens| !tokens.0.is_empty()).map_or(std::ptr::null(), |tokens| tokens.0.as_ptr().cast())
 }
 
 /// The number of ids.

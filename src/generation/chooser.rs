@@ -53,6 +53,8 @@ impl Scratch {
 
 pub(super) struct Chooser {
     guide: Option<Guide>,
+    /// A constrained answer is owed, so these cannot come before it has begun.
+    end_tokens: Vec<u32>,
     penalties: Option<Penalties>,
     sampler: Sampler,
     top_logprobs: Option<usize>,
@@ -68,6 +70,7 @@ impl Chooser {
         );
         Ok(Self {
             guide,
+            end_tokens: model.generation_config().end_tokens.clone(),
             penalties: Penalties::new(model, options, prompt)?,
             sampler: Sampler::new(options.sampling(model.default_sampling()))?,
             top_logprobs: options.logprobs,
@@ -86,8 +89,9 @@ impl Chooser {
         in_answer: bool,
         scratch: &mut Scratch,
     ) -> Result<(u32, Option<Logprobs>)> {
+        let (is_plain, is_owed) =
+            (self.guide.is_none() && self.penalties.is_none(), self.guide.is_some() && !in_answer);
         let mut guide = self.guide.as_mut().filter(|_| in_answer);
-        let is_plain = guide.is_none() && self.penalties.is_none();
         if let (true, None, Logits::Last(sequence)) = (is_plain, self.top_logprobs, logits) {
             return Ok((self.sampler.sample(sequence)?, None));
         }
@@ -96,6 +100,9 @@ impl Chooser {
         if !is_plain {
             logits[..].clone_into(&mut scratch.adjusted);
             guide.iter_mut().try_for_each(|guide| guide.mask(&mut scratch.adjusted))?;
+            for &token in self.end_tokens.iter().filter(|&&token| is_owed && (token as usize) < logits.len()) {
+                scratch.adjusted[token as usize] = f32::NEG_INFINITY;
+            }
             self.penalties.iter().for_each(|penalties| penalties.apply(&mut scratch.adjusted));
             adjusted = &scratch.adjusted;
         }

@@ -20,7 +20,7 @@ const MAX_SOURCE_BYTES: usize = 256 << 10;
 const STACK_PER_SOURCE_BYTE: usize = 4 << 10;
 const LEAST_STACK_BYTES: usize = 16 << 20;
 
-/// The form that an answer must have. It does not apply to reasoning or tool calls.
+/// The form that an answer must have. It does not apply to reasoning that the template has opened.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Constraint {
@@ -45,6 +45,7 @@ impl Constraint {
         Ok(match self {
             Self::JsonSchema(source) => {
                 let mut schema: Value = serde_json::from_str(source).map_err(rejected)?;
+                check_integers(&schema, false)?;
                 if let Some(keywords) = schema.as_object_mut() {
                     keywords.entry("x-guidance").or_insert(json!({"whitespace_pattern": JSON_BLANKS}));
                 }
@@ -53,6 +54,23 @@ impl Constraint {
             Self::Regex(source) => TopLevelGrammar::from_regex(source),
             Self::Grammar(source) => TopLevelGrammar::from_lark(source.clone()),
         })
+    }
+}
+
+/// llguidance holds numbers as `f64`, and would hold an answer to the rounded one.
+fn check_integers(value: &Value, binds: bool) -> Result<()> {
+    const BINDING: [&str; 6] = ["const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+    match value {
+        Value::Array(items) => items.iter().try_for_each(|item| check_integers(item, binds)),
+        Value::Object(map) => {
+            map.iter().try_for_each(|(key, item)| check_integers(item, binds || BINDING.contains(&&**key)))
+        }
+        Value::Number(number) if binds => {
+            let is_exact = number.as_i128().is_none_or(|whole| whole.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS);
+            ensure!(is_exact, Unsupported, "{number} is beyond 2^53, and would be rounded: make it a string");
+            Ok(())
+        }
+        _ => Ok(()),
     }
 }
 
@@ -109,13 +127,7 @@ impl Compiler {
             Ok(Guide { matcher, name })
         };
         let stack = LEAST_STACK_BYTES + bytes * STACK_PER_SOURCE_BYTE;
-        let compiled = std::thread::scope(|scope| {
-            let builder = std::thread::Builder::new().name("tenon-grammar".into()).stack_size(stack);
-            let thread = builder.spawn_scoped(scope, || panics::contain(compile));
-            let thread = thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))?;
-            thread.join().unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
-        });
-        compiled.map_err(|error| error.context(name))
+        panics::with_stack(stack, compile).map_err(|error| error.context(name))
     }
 }
 

@@ -12,6 +12,7 @@ pub(super) struct Writer {
     stop_tokens: Vec<u32>,
     stop_strings: StopStrings,
     has_called_tools: bool,
+    is_constrained: bool,
 }
 
 impl Writer {
@@ -27,10 +28,11 @@ impl Writer {
             stop_tokens: options.stop_tokens.clone(),
             stop_strings: StopStrings::new(&options.stop_strings)?,
             has_called_tools: false,
+            is_constrained: options.constraint.is_some(),
         })
     }
 
-    /// Whether the next token is neither reasoning nor part of a tool call.
+    /// Whether the next token is past any reasoning.
     pub fn in_answer(&self) -> bool {
         self.reply.as_ref().is_none_or(ReplyParser::in_answer)
     }
@@ -38,6 +40,7 @@ impl Writer {
     /// Fills in what the piece's token completes, and says whether the answer ends with it. It does with a `limit`.
     pub fn write(&mut self, piece: &mut Piece, limit: Option<FinishReason>) -> Result<Option<FinishReason>> {
         let token = piece.token;
+        self.reply.iter_mut().filter(|_| self.is_constrained).for_each(ReplyParser::begin_answer);
         let reason = if self.end_tokens.contains(&token) {
             Some(FinishReason::End)
         } else if self.stop_tokens.contains(&token) {

@@ -30,7 +30,7 @@ pub use token_table::TokenBytes;
 use token_table::{TokenKind, TokenTable};
 
 use crate::error::{ensure, error};
-use crate::{Error, Result, files, panics};
+use crate::{Result, files, panics};
 
 /// The most text that one call takes or a template may write: about sixteen million tokens.
 const MAX_TEXT_BYTES: usize = 64 << 20;
@@ -85,7 +85,7 @@ impl Tokenizer {
         if !Encoding::is_in(folder) {
             return Ok(None);
         }
-        let config = read_config(&folder.join("tokenizer_config.json"))?;
+        let config = files::read_optional_json(&folder.join("tokenizer_config.json"))?;
         let (model, table) = Encoding::read(folder, &config)?;
         let vocab_size = vocab_size.max(table.len());
         let control = ControlTokens::new(table.controls().map(|(_, spelling)| spelling).collect())
@@ -171,12 +171,7 @@ impl Tokenizer {
     fn prepare_chat(&self, chat: &str) -> Result<(Pieces, ReplyParser)> {
         check_length(chat)?;
         // JSON and templates recurse, and the caller's stack may be small.
-        std::thread::scope(|scope| {
-            let builder = std::thread::Builder::new().name("tenon-chat".into()).stack_size(CHAT_STACK_BYTES);
-            let thread = builder.spawn_scoped(scope, || panics::contain(|| self.render_pieces(chat)));
-            let thread = thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread for the chat: {cause}"))?;
-            thread.join().unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
-        })
+        panics::with_stack(CHAT_STACK_BYTES, || self.render_pieces(chat))
     }
 
     fn render_pieces(&self, json: &str) -> Result<(Pieces, ReplyParser)> {
@@ -209,11 +204,6 @@ impl Tokenizer {
             .chain(control::distrust(&chat.variables))
             .collect()
     }
-}
-
-/// transformers saves a `model_max_length` of 10³⁰ as an integer, which only `serde_json` reads.
-fn read_config(path: &Path) -> Result<Value> {
-    files::read_optional_json(path).or_else(|error| serde_json::from_str(&files::read_text(path)?).map_err(|_| error))
 }
 
 fn joined(pieces: &Pieces) -> String {

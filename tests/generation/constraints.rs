@@ -85,6 +85,33 @@ fn reasoning_is_free_and_comes_apart_from_the_answer() {
 }
 
 #[test]
+fn a_constrained_answer_is_owed_and_comes_whole() {
+    let chat = user("Well?").to_string();
+    let model = babbler_with(&[("chat_template.jinja", "{# <think> </think> #}{{ messages[0].content }}")]);
+    let text = "<think>hm</think>\nyes";
+    assert_eq!(answer(&generator(&model), Prompt::Chat(&chat), &dictated(text, 1)).text, text);
+
+    let model = babbler_with(&[("chat_template.jinja", "{{ messages[0].content }}<think>")]);
+    let constraint = Some(Constraint::Regex("yes".into()));
+    let eager = RequestOptions { logit_bias: vec![(2, 1e4)], constraint, ..greedy(5) };
+    assert_eq!(answer(&generator(&model), Prompt::Chat(&chat), &eager).finish.reason, FinishReason::Length);
+}
+
+#[test]
+fn a_schema_with_an_integer_that_would_be_rounded_is_refused() {
+    let with =
+        |schema: Value| RequestOptions { constraint: Some(Constraint::JsonSchema(schema.to_string())), ..greedy(30) };
+    let (generator, largest) = (generator(&BABBLER), 1i64 << 53);
+    assert_eq!(answer(&generator, Prompt::Text("Hi"), &with(json!({"const": largest}))).text, largest.to_string());
+    let nested = with(json!({"items": {"enum": [1, -largest - 1]}}));
+    crate::common::assert_fails(
+        generator.start(Prompt::Text("Hi"), &nested),
+        tenon::ErrorKind::Unsupported,
+        &["-9007199254740993"],
+    );
+}
+
+#[test]
 fn tool_calls_come_parsed() {
     let tool = json!({"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}});
     let chat = json!({"messages": user("Is it warm in Zürich?"), "tools": [tool]}).to_string();

@@ -113,6 +113,13 @@ impl ReplyParser {
         }
     }
 
+    /// What follows is the answer as it stands: it opens no reasoning, and keeps its first white space.
+    pub(crate) fn begin_answer(&mut self) {
+        if matches!(self.phase, Phase::Start | Phase::BeforeAnswer) && self.in_answer() {
+            (self.phase, self.after_markup) = (Phase::Answer, false);
+        }
+    }
+
     fn read(&mut self, is_last: bool) {
         let mut unread = std::mem::take(&mut self.unread);
         let mut rest = unread.as_str();
