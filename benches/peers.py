@@ -4,7 +4,7 @@
 The peers are built beforehand. MODELS holds a Hugging Face folder for each model that a case names (1.7B, 360M,
 135M), and GGUF holds their conversions as MODEL-TYPE.gguf, such as 1.7B-Q4_0.gguf. Every type of a size that is
 there is tried, and the fastest counts. Each round runs every program once. A figure is a program's best
-round, and the last column is the ratio of medians: where the two differ, the machine was disturbed.
+round, and "By medians" is the ratio of medians: where the two differ, the machine was disturbed.
 """
 
 import argparse
@@ -94,7 +94,8 @@ def compare(case: Case, runners: dict[str, Callable[[], Rates]], rounds: int) ->
         peers = " | ".join(f"{rate:.1f} ({name.split()[1]})" for rate, name in best)
         by_median = statistics.median(ours) / max(map(statistics.median, by_name.values()))
         ratios = f"{max(ours) / max(best)[0]:.2f}x | {by_median:.2f}x"
-        print(f"| {case.describe(work)} | {max(ours):.1f} | {peers} | {ratios} |", flush=True)
+        bar = "█" * round(8 * max(ours) / max(best)[0])
+        print(f"| {case.describe(work)} | {max(ours):.1f} | {peers} | {ratios} | {bar} |", flush=True)
 
 
 def main() -> None:
@@ -113,7 +114,8 @@ def main() -> None:
         speed = Path(scratch) / "speed"
         link = (f"-L{library}", f"-Wl,-rpath,{library}", "-ltenon")
         output_of("cc", "-O2", f"-I{ROOT / 'include'}", ROOT / "benches/speed.c", *link, "-o", speed)
-        print("| Work | Tenon | llama.cpp | ik_llama.cpp | Over the faster | By medians |\n|---|---|---|---|---|---|")
+        print("| Work | Tenon | llama.cpp | ik_llama.cpp | Over the faster | By medians | ████████ is the peer |")
+        print("|---" * 7 + "|")
         for case in (CASES[name] for name in arguments.cases):
             runners: dict[str, Callable[[], Rates]] = {
                 "Tenon": partial(run_tenon, speed, arguments.models / case.model, arguments.threads, case)

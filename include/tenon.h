@@ -161,7 +161,7 @@
 // Keep the checkpoint's values.
 #define TENON_WEIGHTS_STORED 0
 
-// Quantise the unquantised matrices at load, to about 8.1 bits a weight.
+// Quantise the unquantised matrices at load, to at most 8.1 bits a weight.
 #define TENON_WEIGHTS_Q8 1
 
 // Quantise the unquantised matrices at load, to about 4.6 bits a weight.
@@ -854,7 +854,7 @@ size_t tenon_inspection_state_bytes(const struct tenon_inspection *inspection);
 void tenon_inspection_free(struct tenon_inspection *inspection);
 
 // Loads the Hugging Face folder at `path`: `config.json` and safetensors files, and for the text calls
-// `tokenizer.json` or `tiktoken.model`. The files are not needed afterwards.
+// `tokenizer.json` or `tiktoken.model`. The files are not needed afterwards, unless experts stay on the disk.
 struct tenon_error *tenon_model_load(struct tenon_engine *engine,
                                      const char *path,
                                      const struct tenon_model_options *options,

@@ -45,10 +45,10 @@ mod spare_memory;
 mod text;
 mod weights;
 
-pub use backend::{ExpertCacheUse, Progress, WeightBytes};
+pub use backend::{Ceilings, ExpertCacheUse, Progress, WeightBytes};
 pub use cache::{KvDtype, KvShape, PreAllocKvCache};
 pub use cancel::Cancel;
-pub use engine::{Engine, FormatUse, Input, Inspection, LayerKv, Model, Outputs, Rows, Sequence};
+pub use engine::{Engine, FormatUse, Input, Inspection, LayerKv, Model, OperationTime, Outputs, Rows, Sequence};
 pub use error::{Error, ErrorKind, Result};
 pub use flow::{
     BuiltModel, CompileProfile, Flow, FlowConfig, FlowOutput, FlowShape, FlowStage, LayerContext, ModelConfig,

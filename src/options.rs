@@ -27,11 +27,13 @@ pub enum InstructionSet {
     AvxVnni,
     /// AVX-512 F, BW and VNNI.
     Avx512,
+    /// Arm's NEON, with dot products.
+    Neon,
 }
 
 impl InstructionSet {
     /// From the slowest to the fastest.
-    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512];
+    pub const ALL: [Self; 5] = [Self::Portable, Self::Neon, Self::Avx2, Self::AvxVnni, Self::Avx512];
 }
 
 /// Options of an [`Engine`](crate::Engine).
@@ -55,7 +57,7 @@ pub enum Weights {
     /// The checkpoint's values.
     #[default]
     Stored,
-    /// What the checkpoint left unquantised is quantised at load, to about 8.1 bits a weight.
+    /// What the checkpoint left unquantised is quantised at load, to at most 8.1 bits a weight.
     Q8,
     /// The same, to about 4.6 bits a weight.
     Q4,

@@ -67,6 +67,21 @@ fn formats_keep_their_quality_budgets() {
 }
 
 #[test]
+fn bench_counts_each_operations_bytes() {
+    let sizes = ["--weights", "q4", "--prefill", "0", "--decode", "3", "--repeat", "1", "--operations", "--json"];
+    let report: Value = serde_json::from_str(&printed(&[&["bench", NAME], &sizes[..]].concat())).unwrap();
+    let operations = report["results"][0]["operations"].as_array().unwrap();
+    let total = |rate: &str| -> f64 {
+        operations.iter().map(|each| each[rate].as_f64().unwrap() * each["seconds"].as_f64().unwrap()).sum()
+    };
+    assert!(operations.iter().any(|each| each["name"] == "attention"));
+    assert_eq!((total("bytes_per_second") / 3.0).round(), report["weight_bytes"].as_f64().unwrap());
+    // The model has 134,515,008 parameters, of which its 61 norms have 576 each.
+    assert_eq!((total("operations_per_second") / 6.0).round(), f64::from(134_515_008 - 61 * 576));
+    assert!(report["ceilings"]["bytes_per_second"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
 fn bench_reports_every_case() {
     let folder = fixture("llama32");
     let cases = ["--prefill", "5,9", "--decode", "4", "--depth", "0,70", "--batch", "1,3", "--repeat", "2", "--json"];

@@ -6,6 +6,8 @@ mod exchange;
 pub(crate) mod reference;
 mod span;
 
+use std::time::Duration;
+
 use exchange::Exchange;
 pub(crate) use span::{
     EMBEDDED, Extras, Mask, Source, Span, as_host, check_cancelled, ensure_outside_step, output_rows,
@@ -50,6 +52,10 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
 
+    fn ceilings(&self) -> Result<Ceilings> {
+        Err(error!(Unsupported, "only the CPU back end measures its ceilings"))
+    }
+
     /// Reads and packs the plan's weights.
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>>;
 }
@@ -71,17 +77,34 @@ pub(crate) trait Program: Send + Sync {
     }
 
     /// A program for another plan over the same matrices, which it shares. They can no longer be read from `plan`.
-    fn derive(&self, _plan: &Plan) -> Result<Box<dyn Program>> {
-        Err(error!(Unsupported, "this device cannot run a second flow over loaded weights"))
-    }
+    fn derive(&self, plan: &Plan) -> Result<Box<dyn Program>>;
 
-    /// Whether [`Self::run`] honours embeddings, masks and positions.
-    fn takes_extras(&self) -> bool {
-        false
+    /// From now on adds to `tallies`, which has one for each operation or none. Gives the earlier ones.
+    fn swap_tallies(&self, _tallies: Vec<Tally>) -> Result<Vec<Tally>> {
+        Err(error!(Unsupported, "only the CPU back end times its operations"))
     }
 
     /// One pass over the weights for all spans, which hold at most [`Self::max_step_tokens`] tokens together.
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()>;
+}
+
+/// What one operation has done over some steps.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    pub time: Duration,
+    pub rows: usize,
+    /// Of weights, if it is a plain product.
+    pub bytes: usize,
+}
+
+/// The most that an engine's threads can do, in loops that do nothing else.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Ceilings {
+    /// Reading memory.
+    pub bytes_per_second: f64,
+    /// Multiplications and additions of `f32`, of 16-bit integers, and of bytes.
+    pub operations_per_second: [f64; 3],
 }
 
 /// The size of a model's packed weights.

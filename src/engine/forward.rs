@@ -63,10 +63,8 @@ impl<'a> Input<'a> {
         check_tokens(self.tokens, model.vocab_size())?;
         ensure!(floats % width == 0, InvalidArgument, "{floats} floats are not whole embeddings of {width}");
         ensure!(all_finite(self.embeddings), InvalidArgument, "the embeddings hold NaN or infinity");
-        let is_custom = self.mask.is_some() || self.positions.is_some();
-        ensure!(!is_custom || model.flow().custom_mask, InvalidArgument, "a mask or positions need custom_mask");
-        let is_plain = !is_custom && floats == 0;
-        ensure!(is_plain || model.0.program.takes_extras(), Unsupported, "this device takes only plain tokens");
+        let is_plain = self.mask.is_none() && self.positions.is_none();
+        ensure!(is_plain || model.flow().custom_mask, InvalidArgument, "a mask or positions need custom_mask");
         if let Some(given) = self.mask.map(<[bool]>::len) {
             let fits = count.checked_mul(slots) == Some(given);
             ensure!(fits, InvalidArgument, "the mask has {given} flags, not {count} rows of {slots}");
@@ -121,8 +119,8 @@ impl Sequence {
             taps.push(collector.taps()?);
         }
         let cancel = Cancel::any(batch.iter().filter_map(|(_, input)| input.cancel));
+        let wants_all = collectors.iter().any(Collector::wants_all_rows);
         {
-            let wants_all = collectors[0].wants_all_rows();
             let mut visitors: Vec<_> = collectors.iter_mut().map(|each| |rows: &[f32]| each.take(rows)).collect();
             let mut jobs = Vec::new();
             for ((((sequence, input), prepared), visitor), taps) in
@@ -142,7 +140,8 @@ impl Sequence {
         }
         let all = collectors.into_iter().zip(taps).zip(batch.iter().zip(&prepared).zip(pasts));
         all.map(|((mut collector, taps), (((sequence, _), prepared), past))| {
-            if !collector.wants_all_rows() {
+            if !wants_all {
+                collector.skip_to_last();
                 collector.take(&sequence.output.floats(0..model.output_width())?);
             }
             let position = |index| prepared.positions.as_ref().map_or(past + index, |given| given[index] as usize);

@@ -11,6 +11,7 @@ mod saving;
 mod seeding;
 mod sequence;
 mod steps;
+mod timing;
 mod transcript;
 
 use std::num::NonZero;
@@ -21,7 +22,7 @@ pub use inspection::{FormatUse, Inspection};
 pub use model::Model;
 pub use outputs::{LayerKv, Outputs, Rows};
 pub use sequence::Sequence;
-#[allow(unused_imports)]
+pub use timing::OperationTime;
 pub(crate) use {sequence::Append, steps::Wanted};
 
 use crate::backend::{Backend, cpu, cuda, reference};

@@ -55,7 +55,7 @@ impl Model {
     }
 
     fn of(common: Arc<Common>, lowered: Lowered, program: Box<dyn Program>) -> Result<Self> {
-        let identity = common.parts.identity(&lowered.flow)?;
+        let identity = common.parts.identity(&lowered.flow, common.options.weights)?;
         Ok(Self(Arc::new(Loaded { common, lowered, program, identity, seeder: OnceLock::new() })))
     }
 

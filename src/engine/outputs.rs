@@ -99,7 +99,7 @@ impl<'a> Collector<'a> {
         let (width, output) = (model.output_width(), model.flow().output);
         let is_one = matches!(output, FlowOutput::LastLogits | FlowOutput::MeanHidden | FlowOutput::LastHidden);
         let rows = Rows::with_room(if is_one { 1 } else { tokens }, width)?;
-        let sums = vec![0.0; if is_one && !output.needs_head() { width } else { 0 }];
+        let sums = vec![0.0; if is_one { width } else { 0 }];
         Ok(Self { model, tokens, padding: padding.iter(), rows, sums, counted: 0, keys: Vec::new() })
     }
 
@@ -118,13 +118,18 @@ impl<'a> Collector<'a> {
     }
 
     pub fn wants_all_rows(&self) -> bool {
-        self.model.flow().output != FlowOutput::LastLogits
+        self.model.flow().output != FlowOutput::LastLogits || self.padding.as_slice().last() == Some(&true)
+    }
+
+    /// For a call that gave only its last row, which is no padding.
+    pub fn skip_to_last(&mut self) {
+        self.padding = [].iter();
     }
 
     pub fn take(&mut self, rows: &[f32]) {
         for row in rows.chunks_exact(self.rows.width) {
             match self.model.flow().output {
-                FlowOutput::LastLogits | FlowOutput::Logits | FlowOutput::Hidden => self.rows.values.extend(row),
+                FlowOutput::Logits | FlowOutput::Hidden => self.rows.values.extend(row),
                 FlowOutput::LogProbabilities => {
                     let total = log_sum_exp(row);
                     self.rows.values.extend(row.iter().map(|logit| logit - total));
@@ -134,7 +139,9 @@ impl<'a> Collector<'a> {
                     self.sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
                     self.counted += 1;
                 }
-                FlowOutput::LastHidden => self.sums.iter_mut().zip(row).for_each(|(last, &value)| *last = value.into()),
+                FlowOutput::LastLogits | FlowOutput::LastHidden => {
+                    self.sums.iter_mut().zip(row).for_each(|(last, &value)| *last = value.into())
+                }
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::{KvCache, Model, ModelOptions, Precision, Result, Weights};
 
 /// Keep the checkpoint's values.
 pub const TENON_WEIGHTS_STORED: u32 = 0;
-/// Quantise the unquantised matrices at load, to about 8.1 bits a weight.
+/// Quantise the unquantised matrices at load, to at most 8.1 bits a weight.
 pub const TENON_WEIGHTS_Q8: u32 = 1;
 /// Quantise the unquantised matrices at load, to about 4.6 bits a weight.
 pub const TENON_WEIGHTS_Q4: u32 = 2;
@@ -75,7 +75,7 @@ pub(super) unsafe fn model_options(options: *const tenon_model_options) -> Resul
 pub struct tenon_model(pub(super) Model);
 
 /// Loads the Hugging Face folder at `path`: `config.json` and safetensors files, and for the text calls
-/// `tokenizer.json` or `tiktoken.model`. The files are not needed afterwards.
+/// `tokenizer.json` or `tiktoken.model`. The files are not needed afterwards, unless experts stay on the disk.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_model_load(
     engine: *mut tenon_engine,
@@ -101,7 +101,6 @@ pub unsafe extern "C" fn tenon_model_load(
                 given.progress.inspect(|progress| unsafe { progress(given.user_data, done) });
                 check()
             };
-            check()?;
             engine.engine.load_with_progress(path, options, &mut progress).map(tenon_model)
         })
     })

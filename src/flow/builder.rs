@@ -128,6 +128,12 @@ impl<'a> PlanBuilder<'a> {
         Ok(Projection { matrix: self.new_matrix(parts, Rounding::Any), bias: biased.then(|| bias.into()) })
     }
 
+    /// Lets a back end round it more coarsely than the others.
+    pub fn forgiving(&mut self, projection: Projection) -> Projection {
+        self.plan.matrices[projection.matrix.0].is_forgiving = true;
+        projection
+    }
+
     pub fn linear(
         &mut self,
         input: BufferId,

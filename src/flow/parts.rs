@@ -1,12 +1,13 @@
 //! A model's stock stages, lowered against its weights.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use super::{ModelConfig, ModelFlow, PlanBuilder, Projection, Step};
-use crate::Result;
 use crate::error::error;
 use crate::plan::{BufferId, Digest, Norm, Op, Placement, Plan, hash};
 use crate::weights::WeightLoader;
+use crate::{Result, Weights};
 
 /// One stage's operations. They have no place in the caches yet, and may write to [`PlanBuilder::SUM`].
 #[derive(Debug, Clone)]
@@ -28,6 +29,8 @@ pub(crate) struct Parts {
     pub(super) final_norm: (Norm, BufferId),
     head: Option<Projection>,
     head_digest: u64,
+    /// Of the flow that quantised weights were calibrated on, unless that was the stock one.
+    calibration: Option<u64>,
 }
 
 /// What the contents of a sequence depend on, apart from its tokens and the model's options.
@@ -46,17 +49,31 @@ impl Parts {
         let (family, mut b) = (&*flow.config.architecture, PlanBuilder::new(weights, config.hidden_size));
         let part = |b: &mut PlanBuilder| Part { ops: b.take_ops(), digest: Digest::default() };
         let (stream, embedding, mut layers) = (family.embedding(&mut b)?, part(&mut b), BTreeMap::new());
-        for step in body {
-            if let &Step::Layer(index) = step
-                && !layers.contains_key(&index)
-            {
+        let order =
+            body.iter().filter_map(|step| if let Step::Layer(index) = step { Some(*index as u64) } else { None });
+        let (order, ends) = (order.collect::<Vec<_>>(), [flow.output.needs_head(), flow.profile.fusion]);
+        let is_stock = ends == [true; 2] && order.iter().copied().eq(0..config.layers as u64);
+        let calibration = (!is_stock).then(|| hash(&[&order[..], &ends.map(u64::from)].concat()));
+        for index in order.into_iter().map(|index| index as usize) {
+            if let Entry::Vacant(entry) = layers.entry(index) {
                 family.layer(&mut b, index)?;
-                layers.insert(index, part(&mut b));
+                entry.insert(part(&mut b));
             }
         }
         let (final_norm, ending) = (family.ending(&mut b)?, part(&mut b));
         let head = flow.output.needs_head().then(|| family.head(&mut b)).transpose()?;
-        Ok(Self { config, frame: b.finish(), embedding, stream, layers, ending, final_norm, head, head_digest: 0 })
+        Ok(Self {
+            config,
+            frame: b.finish(),
+            embedding,
+            stream,
+            layers,
+            ending,
+            final_norm,
+            head,
+            head_digest: 0,
+            calibration,
+        })
     }
 
     pub(super) fn layer(&self, index: usize) -> Result<&Part> {
@@ -82,7 +99,7 @@ impl Parts {
     }
 
     /// They must be sealed.
-    pub fn identity(&self, flow: &ModelFlow) -> Result<Identity> {
+    pub fn identity(&self, flow: &ModelFlow, weights: Weights) -> Result<Identity> {
         let (plain, rotary) = (|dense| Digest { dense, experts: Some(0) }, &self.frame.rotary);
         let mut body =
             self.embedding.digest.then(plain(hash(&[&rotary.frequencies[..], &[rotary.magnitude]].concat())));
@@ -94,6 +111,9 @@ impl Parts {
                 _ => continue,
             });
         }
+        // Both change how values are rounded.
+        let calibration = self.calibration.filter(|_| weights != Weights::Stored);
+        body = calibration.into_iter().chain((!flow.profile.fusion).then_some(0)).map(plain).fold(body, Digest::then);
         Ok(Identity { body, head: flow.output.needs_head().then_some(self.head_digest) })
     }
 }

@@ -7,7 +7,7 @@ use crate::error::ensure;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FlowOutput {
-    /// The logits after the last token.
+    /// The logits after the last token that is not padding.
     LastLogits,
     /// The logits after each token.
     Logits,

@@ -25,6 +25,8 @@ pub(crate) enum Rounding {
 pub(crate) struct Matrix {
     pub parts: Vec<Tensor>,
     pub rounding: Rounding,
+    /// Whether rounding it harms the model less than rounding most others.
+    pub is_forgiving: bool,
     read: Option<Arc<Mutex<RowsRead>>>,
 }
 
@@ -39,7 +41,7 @@ struct RowsRead {
 
 impl Matrix {
     pub fn new(parts: Vec<Tensor>, rounding: Rounding) -> Self {
-        Self { parts, rounding, read: Some(Arc::default()) }
+        Self { parts, rounding, is_forgiving: false, read: Some(Arc::default()) }
     }
 
     /// A copy whose reads count for no digest, which must not depend on the experts that tokens happen to choose.

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tenon::ErrorKind::{ContextFull, InvalidArgument, Unsupported};
+use tenon::ErrorKind::{ContextFull, InvalidArgument, NotFinite, Unsupported};
 use tenon::{FlowStage, KvDtype, ModelOptions, Precision, Weights};
 
 use crate::*;
@@ -115,6 +115,21 @@ fn a_rewind_replays_only_from_the_nearest_snapshot() {
             assert!(replayed.load(Relaxed) <= most, "{name}: {replayed:?} tokens to reach {length}");
             assert_eq!(logit_bits(&sequence), logit_bits(&holding(&model, &tokens[..length])));
         }
+    }
+}
+
+#[test]
+fn rewinding_before_a_nan_is_rid_of_it() {
+    for options in [EXACT, Default::default(), Q8_CACHE] {
+        let model = engine().load(fixture("qwen3"), options).unwrap();
+        let spoil = FlowStage::call("spoil", |step| {
+            step.rows.iter_mut().skip(20 * step.width).for_each(|x| *x = f32::NAN);
+            Ok(())
+        });
+        let mut sequence = holding(&over(&model, Flow::new(model.config()).lm_head().before_layers([spoil])), &[7; 30]);
+        assert_fails(sequence.logits(), NotFinite, &["NaN"]);
+        sequence.rewind(10).unwrap();
+        assert_eq!(logit_bits(&sequence), logit_bits(&holding(&model, &[7; 10])));
     }
 }
 

@@ -58,7 +58,7 @@ fn padding_on_either_side_changes_nothing_and_is_not_pooled() {
         assert!(all.iter().flat_map(|outputs| &outputs.rows.values).all(|value| value.is_finite()));
         case.check("hidden", &all[0].rows.values);
         case.check("hidden", &all[1].rows.values[..count * width]);
-        for output in [FlowOutput::MeanHidden, FlowOutput::LastHidden] {
+        for output in [FlowOutput::MeanHidden, FlowOutput::LastHidden, FlowOutput::LastLogits] {
             let expected = listed(&case.run(case.flow().output(output)).rows);
             run(output).iter().for_each(|pooled| assert!(worst_error(&listed(&pooled.rows), &expected) < 1e-4));
         }

@@ -3,7 +3,7 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use tenon::ErrorKind::{ContextFull, InvalidArgument, InvalidState, Io};
-use tenon::{FlowStage, ModelOptions, Weights};
+use tenon::{Checkpoint, CompileProfile, FlowStage, ModelOptions, Weights};
 
 use crate::*;
 
@@ -66,6 +66,14 @@ fn a_state_of_other_options_or_stages_is_refused() {
     for stage in [FlowStage::add_vector([0.1; 96]), FlowStage::layer(0), FlowStage::call("any", |_| Ok(()))] {
         assert_fails(restore(&over(&model, flow.clone().before_layers([stage])), &state), InvalidState, &["stages"]);
     }
+
+    let apart = CompileProfile { fusion: false, ..CompileProfile::PREFILL };
+    assert_fails(restore(&over(&model, flow.clone().profile(apart)), &state), InvalidState, &["stages"]);
+
+    // Without its head, a tied embedding is calibrated otherwise.
+    let headless = flow.clone().hidden_only().build(&mut Checkpoint::open(fixture("llama32")).unwrap()).unwrap();
+    let quantised = saved(&mut holding(&engine().load(fixture("llama32"), q4).unwrap(), &[1]));
+    assert_fails(restore(&engine().load_built(headless, q4).unwrap(), &quantised), InvalidState, &["stages"]);
 
     // What only looks on, or only changes the output, makes no difference.
     let mut hidden =

@@ -14,7 +14,7 @@ use super::rows::{Rows, SharedRows};
 use super::shared::{Shared, carve};
 use super::simd::Simd;
 use super::softmax::Partial;
-use super::tile::{Ahead, GROUP_PANELS, GROUP_ROWS, Panels, Records, Sums, multiply};
+use super::tile::{Ahead, GROUP_PANELS, GROUP_ROWS, Panels, Records, Sums, fetch, multiply};
 use crate::Result;
 use crate::backend::Mask;
 use crate::cache::{BLOCK_TOKENS, KvLayout};
@@ -91,24 +91,29 @@ pub(super) struct Attend<'a, S, C> {
 
 impl<S: Simd, C: Cached> Attend<'_, S, C> {
     pub fn run(&self, pool: &mut Pool, lists: &mut Worklists, output: &mut Rows) -> Result<()> {
-        let (s, kv_heads) = (self.s, self.layout.shape.kv_heads);
+        let kv_heads = self.layout.shape.kv_heads;
         self.list_work(lists);
         let Worklists { appends, tiles, partials } = lists;
-        pool.for_each(kv_heads * appends.len(), |task, scratch| {
-            let (stream, tokens) = &appends[task % appends.len()];
-            s.enable(
-                #[inline(always)]
-                || self.append(&self.streams[*stream], tokens.clone(), task / appends.len(), scratch),
-            );
-            Ok(())
-        })?;
-
-        let output = output.share();
         let floats = partial_floats(self.layout.shape.head_dim);
         let segments = tiles.last().map_or(0, |tile| tile.segments.end);
-        if pool.threads() == 1 || tiles.len() >= 8 * pool.threads() || segments == tiles.len() {
+        let is_whole = pool.threads() == 1 || tiles.len() >= 8 * pool.threads() || segments == tiles.len();
+        // As when decoding: nobody else reads what a tile's tokens append, so it needs no job of its own.
+        let appends_itself = is_whole && tiles.len() == kv_heads * appends.len() && appends.len() == self.streams.len();
+        if !appends_itself {
+            pool.for_each(kv_heads * appends.len(), |task, scratch| {
+                let (stream, tokens) = &appends[task % appends.len()];
+                self.append(&self.streams[*stream], tokens.clone(), task / appends.len(), scratch);
+                Ok(())
+            })?;
+        }
+
+        let output = output.share();
+        if is_whole {
             return pool.for_each(tiles.len(), |task, mut scratch| {
                 let tile = &tiles[task];
+                if appends_itself {
+                    self.append(&self.streams[tile.stream], appends[tile.stream].1.clone(), tile.kv_head, scratch);
+                }
                 let merged: &mut [f32] = carve(&mut scratch, tile.queries.len() * floats);
                 let latest: &mut [f32] = carve(&mut scratch, tile.queries.len() * floats);
                 self.attend_segment(tile, 0, merged, scratch);
@@ -189,7 +194,6 @@ impl<S: Simd, C: Cached> Attend<'_, S, C> {
     }
 
     /// Writes the keys and values of some tokens that share a block.
-    #[inline(always)]
     fn append(&self, stream: &Stream, tokens: Range<usize>, kv_head: usize, mut scratch: &mut [u8]) {
         let KvLayout { shape, keys, values, head_bytes } = self.layout;
         let head_values: &mut [f32] = carve(&mut scratch, shape.head_dim.next_multiple_of(GRAIN));
@@ -199,21 +203,32 @@ impl<S: Simd, C: Cached> Attend<'_, S, C> {
             self.layout.head_offset((stream.position + tokens.start) / BLOCK_TOKENS, self.op.cache_layer, kv_head);
         // SAFETY: only this task has this block of this head.
         let block = unsafe { stream.cache.slice(offset, head_bytes) };
-        for token in tokens {
-            let (row, slot) = (stream.rows.start + token, (stream.position + token) % BLOCK_TOKENS);
-
-            self.read_head(row, self.op.heads + kv_head, true, head_values);
-            C::encode(self.s, head_values, record);
-            let (header, words) = split_record(record);
-            self.s.store(header.scale, &mut block[KvLayout::KEY_SCALES + 4 * slot..]);
-            C::write_key(words, shape.head_dim.div_ceil(C::UNIT_INPUTS), slot, &mut block[keys..]);
-
-            self.read_head(row, self.op.heads + shape.kv_heads + kv_head, false, head_values);
-            C::encode(self.s, head_values, record);
-            let (header, words) = split_record(record);
-            self.s.store(header.scale, &mut block[KvLayout::VALUE_SCALES + 4 * slot..]);
-            C::write_value(self.s, words, slot, &mut block[values..]);
+        // The weights have displaced the block since the last step. Its lines come faster all at once.
+        let first = (stream.position + tokens.start) % BLOCK_TOKENS;
+        fetch(block.as_ptr(), values);
+        for panel in block[values..].chunks(BLOCK_TOKENS / C::UNIT_INPUTS * C::UNIT_BYTES) {
+            fetch(panel.as_ptr(), (first / C::UNIT_INPUTS + 1) * C::UNIT_BYTES);
         }
+        self.s.enable(
+            #[inline(always)]
+            || {
+                for token in tokens {
+                    let (row, slot) = (stream.rows.start + token, (stream.position + token) % BLOCK_TOKENS);
+
+                    self.read_head(row, self.op.heads + kv_head, true, head_values);
+                    C::encode(self.s, head_values, record);
+                    let (header, words) = split_record(record);
+                    self.s.store(header.scale, &mut block[KvLayout::KEY_SCALES + 4 * slot..]);
+                    C::write_key(words, shape.head_dim.div_ceil(C::UNIT_INPUTS), slot, &mut block[keys..]);
+
+                    self.read_head(row, self.op.heads + shape.kv_heads + kv_head, false, head_values);
+                    C::encode(self.s, head_values, record);
+                    let (header, words) = split_record(record);
+                    self.s.store(header.scale, &mut block[KvLayout::VALUE_SCALES + 4 * slot..]);
+                    C::write_value(self.s, words, slot, &mut block[values..]);
+                }
+            },
+        );
     }
 
     /// How many of a tile's queries cannot see `position` because they come before it.
@@ -252,7 +267,7 @@ impl<S: Simd, C: Cached> Attend<'_, S, C> {
                 }
                 let end = stream.horizon(tokens[count - 1]);
                 for start in (segment * SEGMENT_TOKENS..end.min((segment + 1) * SEGMENT_TOKENS)).step_by(BLOCK_TOKENS) {
-                    // SAFETY: nothing writes the cache while queries attend.
+                    // SAFETY: nothing writes this head of this stream while its queries attend.
                     let block = unsafe { stream.cache.read(block_offset(start / BLOCK_TOKENS), head_bytes) };
                     let scales = |at: usize| bytemuck::from_bytes(&block[at..][..4 * BLOCK_TOKENS]);
                     // After its last block, this thread most likely takes the next head.

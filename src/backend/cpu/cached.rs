@@ -2,11 +2,11 @@
 //!
 //! Keys are four panels with a key to a lane. Values are panels with a component to a lane.
 
-use super::product::{Floats, Halves, Product, TINY, split_record};
-use super::simd::math::{abs, max_lanes_i32};
+use super::product::{Floats, Halves, Product, byte_factor, split_record};
 use super::simd::{LANES, Simd, VECTOR_BYTES, read};
 use super::tile::{Cursor, Operands, Plain};
 use crate::cache::BLOCK_TOKENS;
+use crate::numbers::all_finite;
 
 /// A unit is one lane's word for each of 16 lanes.
 pub(super) trait Cached: Operands {
@@ -42,6 +42,17 @@ pub(super) trait Cached: Operands {
 }
 
 impl Cached for Plain<Floats> {
+    /// A hidden slot's scale is never used, but its components are, times zero. So only the scale may be NaN.
+    #[inline(always)]
+    fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
+        Floats::encode(s, values, record);
+        if !all_finite(values) {
+            let (header, words) = split_record(record);
+            header.scale = f32::NAN;
+            words.fill(0);
+        }
+    }
+
     #[inline(always)]
     fn put_values<S: Simd>(s: S, components: &[u8], _: usize, unit: &mut [u8]) {
         s.store(s.load(components), unit);
@@ -78,13 +89,7 @@ impl Cached for Narrow {
     #[inline(always)]
     fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
         let (header, words) = split_record(record);
-        let mut peak = s.splat(TINY);
-        for chunk in values.chunks_exact(LANES) {
-            peak = s.max_i32(peak, abs(s, s.load(chunk)));
-        }
-        let peak = max_lanes_i32(s, peak);
-        header.scale = s.first::<f32>(peak) * (1.0 / 127.0);
-        let factor = s.div(s.splat(127.0), peak);
+        let factor = byte_factor(s, values, header);
         for (chunk, out) in values.chunks_exact(LANES).zip(words.chunks_exact_mut(LANES)) {
             s.store(s.narrow_i32_to_i8(s.round_to_i32(s.mul(s.load(chunk), factor))), out);
             out.iter_mut().for_each(|byte| *byte ^= 0x80);

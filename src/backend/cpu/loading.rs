@@ -104,7 +104,7 @@ fn pack_in_order<S: Simd>(
             },
             _ => {}
         }
-        // The host's stages have no part in it: all flows over a checkpoint get the same weights for what they share.
+        // The host's stages have no part in it, so adding one does not change the weights.
         let feeds_later = match op {
             Op::Embed { .. } | Op::AddVector { .. } | Op::Visit(_) | Op::KeepOutputRows => false,
             Op::Linear(op) => op.output != plan.output,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::formats;
 use super::kernel::{Group, MatrixKernel};
-use super::pool::Pool;
+use super::pool::{Pool, Upcoming};
 use super::product::GRAIN;
 use super::shared::{Shared, carve};
 use super::simd::{LANES, Simd};
@@ -149,6 +149,16 @@ impl Matrices {
     pub fn group(&self, matrix: &Packed, group: usize) -> Group<'_> {
         let bytes = &self.arena[matrix.panel_offset(group, 0)..matrix.bytes.end];
         Group { bytes, stride: matrix.groups * matrix.panel_bytes, columns: matrix.columns }
+    }
+
+    pub fn upcoming(&self, id: MatrixId) -> Upcoming {
+        let (matrix, group) = (self.get(id), self.group(self.get(id), 0));
+        Upcoming {
+            start: group.bytes.as_ptr().addr(),
+            stride: group.stride,
+            tasks: matrix.groups,
+            task_bytes: matrix.panel_bytes,
+        }
     }
 
     /// Writes one row of a table, and zeros after it.

@@ -3,6 +3,7 @@
 mod attention;
 mod cached;
 mod calibration;
+mod ceilings;
 mod coded;
 mod expert_cache;
 mod formats;
@@ -35,7 +36,7 @@ use program::CpuProgram;
 pub(crate) use quantised::{Quantised, QuantisedRow, Quantiser};
 use simd::Simd;
 
-use super::{Backend, Program, Progress, WeightBytes};
+use super::{Backend, Ceilings, Program, Progress, WeightBytes};
 use crate::error::error;
 use crate::memory::{Allocator, Host};
 use crate::plan::{Matrix, Plan};
@@ -69,6 +70,10 @@ impl<S: Simd> Backend for Cpu<S> {
         Some(Packed::new(self.s, matrix, options, false, 0).size())
     }
 
+    fn ceilings(&self) -> Result<Ceilings> {
+        ceilings::measure(self.s, &mut self.pool.lock())
+    }
+
     fn compile(&self, plan: &Plan, options: ModelOptions, progress: Progress<'_>) -> Result<Box<dyn Program>> {
         Ok(Box::new(CpuProgram::new(self.s, self.pool.clone(), plan, options, progress)?))
     }
@@ -88,7 +93,8 @@ pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<B
         InstructionSet::AvxVnni => simd::Avx2::<true>::detect().map(|s| boxed(s, threads, &pool)),
         #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx512 => simd::Avx512::detect().map(|s| boxed(s, threads, &pool)),
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        InstructionSet::Neon => simd::Neon::detect().map(|s| boxed(s, threads, &pool)),
         _ => None,
     };
     let candidates = InstructionSet::ALL.into_iter().filter(|&set| wanted.is_none_or(|wanted| wanted == set));

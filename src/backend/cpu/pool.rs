@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use super::placement::Placement;
 use super::shared::Shared;
+use super::tile::{GROUP_PANELS, fetch};
 use crate::error::error;
 use crate::memory::Pages;
 use crate::{Error, Result, panics};
@@ -22,6 +23,9 @@ use crate::{Error, Result, panics};
 /// Long enough to stay awake from one token to the next, with sampling in between.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
 const SPINS_PER_YIELD: u32 = 1024;
+/// Of each stream. All four fit any second-level cache.
+const READ_AHEAD_BYTES: usize = 96 << 10;
+const READ_AHEAD_RUN: usize = 256;
 
 /// Is given a task's number and its thread's scratch memory.
 type Task<'a> = dyn Fn(usize, &mut [u8]) -> Result<()> + Sync + 'a;
@@ -30,6 +34,7 @@ struct Job<'a> {
     task: &'a Task<'a>,
     scratch: Shared<'a, u8>,
     scratch_bytes: usize,
+    upcoming: Upcoming,
 }
 
 #[derive(Default)]
@@ -38,6 +43,28 @@ struct Queue {
     /// The next task in the low half, the end in the high half.
     range: AtomicU64,
     asleep: AtomicBool,
+}
+
+/// Memory that a later job will read: `tasks` consecutive pieces of each of four streams.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Upcoming {
+    /// An address that is only ever prefetched.
+    pub start: usize,
+    pub stride: usize,
+    pub tasks: usize,
+    pub task_bytes: usize,
+}
+
+impl Upcoming {
+    /// Fetches what will be dealt to `thread` until `is_over`. The memory bus would otherwise idle between any two jobs.
+    fn read_ahead(self, thread: usize, threads: usize, is_over: impl Fn() -> bool) {
+        let [start, end] = [thread, thread + 1].map(|thread| (self.tasks * thread).div_ceil(threads) * self.task_bytes);
+        for at in (start..end.min(start + READ_AHEAD_BYTES)).step_by(READ_AHEAD_RUN).take_while(|_| !is_over()) {
+            for stream in 0..GROUP_PANELS {
+                fetch(std::ptr::without_provenance(self.start + stream * self.stride + at), READ_AHEAD_RUN);
+            }
+        }
+    }
 }
 
 impl Queue {
@@ -60,36 +87,46 @@ impl Queue {
     }
 }
 
+/// What every job writes, apart from what waiting workers read.
+#[derive(Default)]
+#[repr(align(128))]
+struct Current {
+    job: AtomicPtr<()>,
+    unfinished: AtomicUsize,
+    has_failed: AtomicBool,
+}
+
 #[derive(Default)]
 struct Board {
     queues: Vec<Queue>,
     placement: Placement,
-    job: AtomicPtr<()>,
-    unfinished: AtomicUsize,
+    current: Current,
     failure: Mutex<Option<Error>>,
     closing: AtomicBool,
 }
 
 impl Board {
-    /// Runs tasks until none is left to claim.
-    fn work(&self, thread: usize) {
-        let mut done = 0;
+    /// Runs tasks until none is left to claim. Gives what their job expects.
+    fn work(&self, thread: usize) -> Upcoming {
+        let (mut done, mut upcoming) = (0, Upcoming::default());
         for victim in (thread..self.queues.len()).chain(0..thread) {
             while let Some(tasks) = self.queues[victim].claim(victim == thread) {
                 // SAFETY: the job was posted before its tasks, and `for_each` keeps it alive until these are counted.
-                let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
+                let job = unsafe { &*self.current.job.load(Relaxed).cast::<Job<'_>>() };
                 // SAFETY: each thread has its own part of the scratch memory.
                 let scratch = unsafe { job.scratch.slice(thread * job.scratch_bytes, job.scratch_bytes) };
-                done += tasks.len();
+                (done, upcoming) = (done + tasks.len(), job.upcoming);
                 if let Err(error) = panics::contain(|| tasks.into_iter().try_for_each(|task| (job.task)(task, scratch)))
                 {
                     self.failure.lock().get_or_insert(error);
+                    self.current.has_failed.store(true, Relaxed);
                 }
             }
         }
         if done > 0 {
-            self.unfinished.fetch_sub(done, Release);
+            self.current.unfinished.fetch_sub(done, Release);
         }
+        upcoming
     }
 
     fn serve(&self, thread: usize) {
@@ -97,7 +134,7 @@ impl Board {
         let is_wanted = || queue.has_work() || self.closing.load(SeqCst);
         while !self.closing.load(Relaxed) {
             self.placement.settle(thread);
-            self.work(thread);
+            self.work(thread).read_ahead(thread, self.queues.len(), is_wanted);
             let mut idle_since = None;
             while !spin_until(is_wanted) {
                 if idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_BEFORE_SLEEP {
@@ -129,6 +166,8 @@ pub(super) struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
     scratch: Pages,
+    /// What threads fetch when they run out of work.
+    pub upcoming: Upcoming,
 }
 
 impl Pool {
@@ -139,7 +178,12 @@ impl Pool {
             placement: Placement::new(threads),
             ..Board::default()
         };
-        let mut pool = Self { board: Arc::new(board), workers: Vec::new(), scratch: Pages::new(0)? };
+        let mut pool = Self {
+            board: Arc::new(board),
+            workers: Vec::new(),
+            scratch: Pages::new(0)?,
+            upcoming: Upcoming::default(),
+        };
         for index in 1..threads {
             let board = pool.board.clone();
             let builder = thread::Builder::new().name(format!("tenon-{index}"));
@@ -174,11 +218,11 @@ impl Pool {
             return (0..count).try_for_each(|index| task(index, &mut self.scratch[..scratch_bytes]));
         }
         assert!(u32::try_from(count).is_ok());
-        let job = Job { task, scratch: Shared::new(&mut self.scratch), scratch_bytes };
+        let job = Job { task, scratch: Shared::new(&mut self.scratch), scratch_bytes, upcoming: self.upcoming };
         let board = &*self.board;
         board.placement.settle(0);
-        board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        board.unfinished.store(count, Relaxed);
+        board.current.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        board.current.unfinished.store(count, Relaxed);
         let boundary = |thread: usize| (count * thread).div_ceil(threads) as u64;
         for (thread, queue) in board.queues.iter().enumerate().rev() {
             queue.range.store(boundary(thread) | boundary(thread + 1) << 32, SeqCst);
@@ -187,7 +231,13 @@ impl Pool {
             }
         }
         board.work(0);
-        while !spin_until(|| board.unfinished.load(Acquire) == 0) {}
+        let is_done = || board.current.unfinished.load(Acquire) == 0;
+        self.upcoming.read_ahead(0, threads, is_done);
+        while !spin_until(is_done) {}
+        if !board.current.has_failed.load(Relaxed) {
+            return Ok(());
+        }
+        board.current.has_failed.store(false, Relaxed);
         board.failure.lock().take().map_or(Ok(()), Err)
     }
 }

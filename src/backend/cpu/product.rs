@@ -125,6 +125,18 @@ impl Product for Halves {
     }
 }
 
+/// What brings the largest of `values` to 127. The header gets its inverse.
+#[inline(always)]
+pub(super) fn byte_factor<S: Simd>(s: S, values: &[f32], header: &mut Header) -> S::V {
+    let mut peak = s.splat(TINY);
+    for chunk in values.chunks_exact(LANES) {
+        peak = s.max_i32(peak, abs(s, s.load(chunk)));
+    }
+    let peak = max_lanes_i32(s, peak);
+    header.scale = s.first::<f32>(peak) * (1.0 / 127.0);
+    s.div(s.splat(127.0), peak)
+}
+
 /// Signed bytes of activations by unsigned bytes of weights, which stand 128 above their value.
 pub(super) struct Bytes;
 
@@ -135,13 +147,7 @@ impl Product for Bytes {
     #[inline(always)]
     fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
         let (header, words) = split_record(record);
-        let mut peak = s.splat(TINY);
-        for chunk in values.chunks_exact(LANES) {
-            peak = s.max_i32(peak, abs(s, s.load(chunk)));
-        }
-        let peak = max_lanes_i32(s, peak);
-        header.scale = s.first::<f32>(peak) * (1.0 / 127.0);
-        let factor = s.div(s.splat(127.0), peak);
+        let factor = byte_factor(s, values, header);
         let mut total = 0;
         let grains = values.chunks_exact(GRAIN).zip(words.chunks_exact_mut(GRAIN));
         for ((grain, out), group_sums) in grains.zip(&mut header.group_sums) {
@@ -156,7 +162,7 @@ impl Product for Bytes {
             *group_sums = [both as i16, (both.wrapping_add(0x8000) >> 16) as i16];
             total += i32::from(group_sums[0]) + i32::from(group_sums[1]);
         }
-        header.start = -128 * total;
+        header.start = (S::BYTE_BIAS - 128) * total;
     }
 
     #[inline(always)]

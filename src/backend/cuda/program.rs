@@ -200,10 +200,6 @@ impl Program for CudaProgram {
         Ok(Box::new(Self::new(&self.work.gpu, plan, self.weights.clone(), self.kv_dtype())?))
     }
 
-    fn takes_extras(&self) -> bool {
-        true
-    }
-
     /// Ranks meet on the host before a card runs, so that none waits in NCCL for one that has failed or is cancelled.
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()> {
         let Turn { graphs, extras } = &mut *self.turn.lock();

@@ -79,10 +79,6 @@ impl Program for ReferenceProgram {
         Ok(Box::new(Self { plan: plan.clone(), matrices: self.matrices.clone(), on_disk: self.on_disk.clone() }))
     }
 
-    fn takes_extras(&self) -> bool {
-        true
-    }
-
     fn run(&self, spans: &mut [Span<'_>]) -> Result<()> {
         Exchange::new(&self.plan)?.run(spans, |exchange, spans| self.step(exchange, spans))
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
-use tenon::{Model, Sequence, SequenceOptions};
+use tenon::{Model, OperationTime, Sequence, SequenceOptions};
 
 use crate::loading::{ModelArguments, PrecisionChoice, WeightsChoice};
 
@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Timed runs of each case; their mean is reported
     #[arg(long, default_value = "3")]
     repeat: NonZero<usize>,
+    /// Also show what each kind of operation took, beside the machine's ceilings
+    #[arg(long)]
+    operations: bool,
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
@@ -58,6 +61,24 @@ struct Timing {
     /// Weights and cache read by decoding. Prefill is bound by arithmetic instead.
     bytes_per_second: Option<f64>,
     seconds: Vec<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    operations: Vec<Operation>,
+}
+
+/// One kind of operation, over a mean run.
+#[derive(Serialize)]
+struct Operation {
+    name: String,
+    seconds: f64,
+    bytes_per_second: f64,
+    operations_per_second: f64,
+}
+
+#[derive(Serialize)]
+struct Ceilings {
+    bytes_per_second: f64,
+    /// For `f32`, 16-bit integers and bytes.
+    operations_per_second: [f64; 3],
 }
 
 #[derive(Serialize)]
@@ -68,6 +89,8 @@ struct Report {
     precision: PrecisionChoice,
     weight_bytes: usize,
     load_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ceilings: Option<Ceilings>,
     results: Vec<Timing>,
 }
 
@@ -76,8 +99,14 @@ fn tokens(model: &Model, stream: usize, count: usize) -> Vec<u32> {
     (0..count).map(|index| ((stream * 104_729 + index * 7_919 + 13) % model.vocab_size()) as u32).collect()
 }
 
-/// Seconds taken, and cache bytes read by a mean step.
-fn time_once(model: &Model, Case { work, tokens: count, depth, batch }: Case) -> Result<(f64, usize)> {
+struct Run {
+    seconds: f64,
+    /// Read by a mean step.
+    cache_bytes: usize,
+    operations: Vec<OperationTime>,
+}
+
+fn time_once(model: &Model, Case { work, tokens: count, depth, batch }: Case, by_operation: bool) -> Result<Run> {
     let mut sequences = Vec::new();
     for stream in 0..batch {
         let mut sequence = model.sequence(SequenceOptions { max_tokens: depth.saturating_add(count) })?;
@@ -89,32 +118,46 @@ fn time_once(model: &Model, Case { work, tokens: count, depth, batch }: Case) ->
     let mut sequences: Vec<&mut Sequence> = sequences.iter_mut().collect();
     let (per_step, steps) = if work == Work::Prefill { (count, 1) } else { (batch, count) };
     let (inputs, mut cache_bytes) = (tokens(model, batch, per_step * steps), 0);
-    let start = Instant::now();
-    for step in inputs.chunks(per_step) {
-        match work {
-            Work::Prefill => sequences[0].prefill(step)?,
-            Work::Decode => Sequence::decode_batch(&mut sequences, step)?,
+    let mut run = || -> Result<f64> {
+        let start = Instant::now();
+        for step in inputs.chunks(per_step) {
+            match work {
+                Work::Prefill => sequences[0].prefill(step)?,
+                Work::Decode => Sequence::decode_batch(&mut sequences, step)?,
+            }
+            for sequence in &sequences {
+                std::hint::black_box(sequence.logits()?);
+                cache_bytes += sequence.used_bytes();
+            }
         }
-        for sequence in &sequences {
-            std::hint::black_box(sequence.logits()?);
-            cache_bytes += sequence.used_bytes();
-        }
-    }
-    Ok((start.elapsed().as_secs_f64(), cache_bytes / steps))
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let (seconds, operations) = if by_operation { model.time_operations(run)? } else { (run(), Vec::new()) };
+    Ok(Run { seconds: seconds?, cache_bytes: cache_bytes / steps, operations })
 }
 
-fn time(model: &Model, case: Case, repeat: usize) -> Result<Timing> {
+fn time(model: &Model, case: Case, arguments: &Arguments) -> Result<Timing> {
     // A short run first, so that the buffers are resident and the clock speed has settled.
-    time_once(
-        model,
-        Case { tokens: case.tokens.min(if case.work == Work::Prefill { 256 } else { 2 }), depth: 0, ..case },
-    )?;
-    let (seconds, cache_bytes): (Vec<_>, Vec<_>) =
-        (0..repeat).map(|_| time_once(model, case)).collect::<Result<_>>()?;
+    let tokens = case.tokens.min(if case.work == Work::Prefill { 256 } else { 2 });
+    time_once(model, Case { tokens, depth: 0, ..case }, false)?;
+    let repeat = arguments.repeat.get();
+    let runs: Vec<_> = (0..repeat).map(|_| time_once(model, case, arguments.operations)).collect::<Result<_>>()?;
+    let seconds: Vec<_> = runs.iter().map(|run| run.seconds).collect();
     let steps_per_second = (case.tokens * repeat) as f64 / seconds.iter().sum::<f64>();
-    let step_bytes = (model.weight_bytes().per_step + cache_bytes[0]) as f64;
+    let step_bytes = (model.weight_bytes().per_step + runs[0].cache_bytes) as f64;
     let bytes_per_second = (case.work == Work::Decode).then_some(steps_per_second * step_bytes);
-    Ok(Timing { case, tokens_per_second: steps_per_second * case.batch as f64, bytes_per_second, seconds })
+    let mean = |OperationTime { name, bytes, operations, .. }: &OperationTime| {
+        let all = runs.iter().flat_map(|run| &run.operations).filter(|time| time.name == *name);
+        let seconds = all.map(|time| time.seconds).sum::<f64>() / repeat as f64;
+        Operation {
+            name: name.clone(),
+            seconds,
+            bytes_per_second: bytes / seconds,
+            operations_per_second: operations / seconds,
+        }
+    };
+    let (tokens_per_second, operations) = (steps_per_second * case.batch as f64, runs[0].operations.iter().map(mean));
+    Ok(Timing { case, tokens_per_second, bytes_per_second, seconds, operations: operations.collect() })
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -145,7 +188,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         precision: arguments.model.precision,
         weight_bytes: model.weight_bytes().total,
         load_seconds,
-        results: cases.into_iter().map(|case| time(&model, case, arguments.repeat.get())).collect::<Result<_>>()?,
+        ceilings: arguments.operations.then(|| model.engine().ceilings()).transpose()?.map(|measured| Ceilings {
+            bytes_per_second: measured.bytes_per_second,
+            operations_per_second: measured.operations_per_second,
+        }),
+        results: cases.into_iter().map(|case| time(&model, case, arguments)).collect::<Result<_>>()?,
     };
     let out = &mut io::stdout().lock();
     Ok(if arguments.json { writeln!(out, "{}", serde_json::to_string_pretty(&report)?) } else { report.print(out) }?)
@@ -155,13 +202,30 @@ impl Report {
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
         let megabytes = self.weight_bytes as f64 / 1e6;
         writeln!(out, "{}: {megabytes:.0} MB of weights, loaded in {:.2} s", self.device, self.load_seconds)?;
+        if let Some(Ceilings { bytes_per_second, operations_per_second }) = &self.ceilings {
+            let (reading, [floats, halves, bytes]) =
+                (bytes_per_second / 1e9, operations_per_second.map(|rate| rate / 1e9));
+            writeln!(
+                out,
+                "ceilings: {reading:.1} GB/s; GOP/s: {floats:.0} in f32, {halves:.0} in 16 bits, {bytes:.0} in 8"
+            )?;
+        }
         writeln!(out, "{:8}{:>8}{:>8}{:>8}{:>12}{:>8}", "work", "tokens", "depth", "batch", "tokens/s", "GB/s")?;
-        for Timing { case: Case { work, tokens, depth, batch }, tokens_per_second, bytes_per_second, .. } in
-            &self.results
+        for Timing {
+            case: Case { work, tokens, depth, batch }, tokens_per_second, bytes_per_second, operations, ..
+        } in &self.results
         {
             let work = if *work == Work::Prefill { "prefill" } else { "decode" };
             let gigabytes = bytes_per_second.map_or(String::new(), |rate| format!("{:.1}", rate / 1e9));
             writeln!(out, "{work:8}{tokens:8}{depth:8}{batch:8}{tokens_per_second:12.1}{gigabytes:>8}")?;
+            let total: f64 = operations.iter().map(|operation| operation.seconds).sum();
+            for Operation { name, seconds, bytes_per_second, operations_per_second } in operations {
+                write!(out, "  {name:30}{:9.2} ms{:6.1}%", 1e3 * seconds, 100.0 * seconds / total)?;
+                if *bytes_per_second > 0.0 {
+                    write!(out, "{:8.1} GB/s{:7.0} GOP/s", bytes_per_second / 1e9, operations_per_second / 1e9)?;
+                }
+                writeln!(out)?;
+            }
         }
         Ok(())
     }

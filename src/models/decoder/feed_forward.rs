@@ -72,9 +72,10 @@ impl Dense {
         let d = b.width(site.input);
         let w = ExpertWeights::load(b.weights(), prefix, d, self.width)?;
         let gate_up = b.stack(vec![w.gate_proj, w.up_proj], self.biased)?;
-        let gated = b.buffer("gated", self.width);
+        let down = b.stack(vec![w.down_proj], self.biased)?;
+        let ([gate_up, down], gated) = ([gate_up, down].map(|each| b.forgiving(each)), b.buffer("gated", self.width));
         b.linear(site.input, Some(site.norm.clone()), gate_up, self.gate, gated);
-        Ok((gated, b.stack(vec![w.down_proj], self.biased)?))
+        Ok((gated, down))
     }
 }
 

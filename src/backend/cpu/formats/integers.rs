@@ -1,5 +1,6 @@
 //! 16-bit and 8-bit integer formats, with a scale for each row and block.
 
+use super::folded::ByteFormat;
 use super::{Format, join, peak_scale};
 use crate::backend::cpu::product::{Bytes, Halves, TINY};
 use crate::backend::cpu::simd::{Simd, VECTOR_BYTES, unrolled};
@@ -122,6 +123,15 @@ impl Format for Plain<Bytes> {
     }
 }
 
+impl ByteFormat for Plain<Bytes> {
+    const OFFSET: i32 = 128;
+
+    #[inline(always)]
+    fn operand<S: Simd>(_: S, bytes: S::V, _: usize) -> S::V {
+        bytes
+    }
+}
+
 /// The same Q8 values for 16-bit products: the low bytes of a vector's halves are one operand, the high bytes the next.
 pub(super) struct SignedQ8;
 
@@ -134,7 +144,16 @@ impl Operands for SignedQ8 {
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
         // SAFETY: the caller's promise.
-        s.shr_i16(s.shl_i16(unsafe { unit.read(0) }, 8 - 8 * index), 8)
+        Self::operand(s, unsafe { unit.read(0) }, index)
+    }
+}
+
+impl ByteFormat for SignedQ8 {
+    const OFFSET: i32 = 0;
+
+    #[inline(always)]
+    fn operand<S: Simd>(s: S, bytes: S::V, index: usize) -> S::V {
+        s.shr_i16(s.shl_i16(bytes, 8 - 8 * index), 8)
     }
 }
 

@@ -1,12 +1,14 @@
 //! How weights are stored in a panel, and which format serves which request.
 
 mod floats;
+mod folded;
 mod fp4;
 mod fp8;
 mod integers;
 mod q4;
 
 use floats::{AsFloats, Bf16, F16};
+use folded::Folded;
 use fp4::{ExactFp4, Fp4};
 use fp8::{ExactFp8, Fp8};
 use integers::{Bf12, SignedQ8};
@@ -100,8 +102,18 @@ pub(super) fn choose<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> B
         (Precision::Exact, Weights::Stored, Dtype::F16) => Kernel::<S, F16>::boxed(s),
         (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<SignedQ8>>::boxed(s),
         (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4<Unpacked>>>::boxed(s),
+        (Precision::Fast, Weights::Stored, _) if !S::HAS_HALF_DOT => {
+            choose(s, matrix, ModelOptions { precision: Precision::Exact, ..options })
+        }
         (Precision::Fast, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf12>::boxed(s),
         (Precision::Fast, Weights::Stored, Dtype::F16) => Kernel::<S, Plain<Halves>>::boxed(s),
+        (Precision::Fast, Weights::Q8, _) if matrix.is_forgiving => {
+            if const { S::HAS_BYTE_DOT } {
+                Kernel::<S, Folded<Plain<Bytes>>>::boxed(s)
+            } else {
+                Kernel::<S, Folded<SignedQ8>>::boxed(s)
+            }
+        }
         (Precision::Fast, Weights::Q8, _) => {
             if const { S::HAS_BYTE_DOT } {
                 Kernel::<S, Plain<Bytes>>::boxed(s)

@@ -200,7 +200,7 @@ impl<W: Widened> Operands for Q4<W> {
         unsafe {
             if const { !S::HAS_BYTE_DOT } {
                 accumulate_narrow::<S, Self, P, T>(s, sums, panels, records, unit);
-            } else if const { T == 1 } {
+            } else if const { T == 1 && S::BYTE_BIAS == 0 } {
                 for p in 0..P {
                     sums[0][p] =
                         Self::accumulate_one(s, sums[0][p], panels[p].at(unit * Self::UNIT_BYTES), records[0], unit);

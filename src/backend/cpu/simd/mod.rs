@@ -9,9 +9,13 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(super) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use bytemuck::Pod;
+#[cfg(target_arch = "aarch64")]
+pub(super) use neon::Neon;
 pub(super) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(super) use {avx2::Avx2, avx512::Avx512};
@@ -38,6 +42,10 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     const MOST_TOKENS: usize = 8;
     /// Whether [`Self::dot_bytes`] is one instruction.
     const HAS_BYTE_DOT: bool = false;
+    /// Whether [`Self::dot_halves`] is less work than the same products in `f32`.
+    const HAS_HALF_DOT: bool = true;
+    /// What [`Self::dot_bytes`] takes off each unsigned byte first, where both sides must be signed.
+    const BYTE_BIAS: i32 = 0;
 
     /// Runs `kernel`, which must be an `#[inline(always)]` closure, compiled for this instruction set.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -154,6 +162,14 @@ fn dot_bytes_as_halves<S: Simd>(s: S, sum: S::V, unsigned: S::V, signed: S::V) -
     s.dot_halves(sum, s.and(s.shr_i16(unsigned, 8), low), s.shr_i16(signed, 8))
 }
 
+#[inline(always)]
+fn dot_byte_pairs_as_halves<S: Simd>(s: S, sum: Option<S::V>, unsigned: S::V, signed: S::V) -> S::V {
+    let low_byte = s.splat_i16(0xff);
+    let low = s.mul_i16(s.and(unsigned, low_byte), s.shr_i16(s.shl_i16(signed, 8), 8));
+    let high = s.mul_i16(s.and(s.shr_i16(unsigned, 8), low_byte), s.shr_i16(signed, 8));
+    s.add_i16(sum.unwrap_or(s.zero()), s.add_i16(low, high))
+}
+
 /// Defines [`Simd`] methods, each as one expression of intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
@@ -177,7 +193,12 @@ pub(super) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

@@ -86,10 +86,7 @@ impl Simd for Portable {
 
     #[inline]
     fn dot_byte_pairs(self, sum: Option<V>, unsigned: V, signed: V) -> V {
-        let low_byte = self.splat_i16(0xff);
-        let low = self.mul_i16(self.and(unsigned, low_byte), self.shr_i16(self.shl_i16(signed, 8), 8));
-        let high = self.mul_i16(self.and(self.shr_i16(unsigned, 8), low_byte), self.shr_i16(signed, 8));
-        self.add_i16(sum.unwrap_or_default(), self.add_i16(low, high))
+        super::dot_byte_pairs_as_halves(self, sum, unsigned, signed)
     }
 
     #[inline]

@@ -1,0 +1,77 @@
+//! Q8 in seven bits a weight, for the matrices that mind it least.
+//!
+//! Of eight vectors of bytes, seven are stored. Each of their bytes is rounded to the nearest value whose lowest bit
+//! is one of the eighth's seven upper bits. So the seven are used as they lie.
+
+use std::marker::PhantomData;
+
+use super::{Format, peak_scale};
+use crate::backend::cpu::simd::math::round;
+use crate::backend::cpu::simd::{Simd, VECTOR_BYTES, unrolled};
+use crate::backend::cpu::tile::{Cursor, Operands};
+
+const STORED: usize = 7;
+
+/// A format whose unit is one vector: a byte for each of four inputs.
+pub(super) trait ByteFormat: Format {
+    /// What is added to a weight to give its byte.
+    const OFFSET: i32;
+
+    fn operand<S: Simd>(s: S, bytes: S::V, index: usize) -> S::V;
+}
+
+pub(super) struct Folded<F>(PhantomData<F>);
+
+impl<F: ByteFormat> Operands for Folded<F> {
+    type Product = F::Product;
+    const VECTORS: usize = (STORED + 1) * F::VECTORS;
+    const UNIT_BYTES: usize = STORED * VECTOR_BYTES;
+    const TILE_TOKENS: [usize; 2] = [2, 4];
+
+    #[inline(always)]
+    unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
+        let mut bytes = s.zero();
+        // SAFETY: the caller's promise.
+        let stored = |number: usize| unsafe { unit.read(number * VECTOR_BYTES) };
+        if index / F::VECTORS < STORED {
+            bytes = stored(index / F::VECTORS);
+        } else {
+            unrolled!(number < 7, {
+                bytes = s.or(bytes, s.and(s.shl_i16(stored(number), number + 1), s.splat_i16(0x0202 << number)));
+            });
+        }
+        F::operand(s, bytes, index % F::VECTORS)
+    }
+}
+
+impl<F: ByteFormat> Format for Folded<F> {
+    type Wide = F::Wide;
+    const ROTATED: bool = true;
+
+    #[inline(always)]
+    fn scale<S: Simd>(s: S, columns: &[S::V]) -> S::V {
+        peak_scale(s, columns, 126.0)
+    }
+
+    #[inline(always)]
+    fn encode<S: Simd>(s: S, columns: &[S::V], unit: &mut [u8]) {
+        let mut bytes = [s.zero(); 4];
+        for (byte, &column) in bytes.iter_mut().zip(&columns[4 * STORED..]) {
+            *byte = s.add_i32(s.round_to_i32(nearest(s, column, s.zero())), s.splat_i32(F::OFFSET));
+        }
+        for (number, (columns, vector)) in columns.chunks(4).zip(unit.chunks_exact_mut(VECTOR_BYTES)).enumerate() {
+            let mut rounded = [s.zero(); 4];
+            unrolled!(input < 4, {
+                let parity = s.i32_to_f32(s.and(s.shr_i32(bytes[input], number + 1), s.splat_i32(1)));
+                rounded[input] = nearest(s, columns[input], parity);
+            });
+            F::encode(s, &rounded, vector);
+        }
+    }
+}
+
+/// The nearest whole number that is odd where `parity` is one, and even where it is zero.
+#[inline(always)]
+fn nearest<S: Simd>(s: S, weights: S::V, parity: S::V) -> S::V {
+    s.mul_add(round(s, s.mul(s.sub(weights, parity), s.splat(0.5))), s.splat(2.0), parity)
+}
