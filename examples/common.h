@@ -35,7 +35,8 @@ static inline tenon_sequence *read_text(tenon_model *model, const char *text, te
     tenon_sequence *sequence;
     check(tenon_tokenize(model, text, strlen(text), 0, &tokens));
     check(tenon_sequence_create(model, NULL, &sequence));
-    tenon_input input = {.size = sizeof input, .tokens = tenon_tokens_data(tokens), .count = tenon_tokens_count(tokens)};
+    tenon_input input = {
+        .size = sizeof input, .tokens = tenon_tokens_data(tokens), .count = tenon_tokens_count(tokens)};
     check(tenon_forward(sequence, &input, outputs));
     return sequence;
 }

@@ -27,7 +27,8 @@ int main(int argc, char **argv) {
     check(tenon_sequence_create(build(head), NULL, &lens));
     for (size_t layer = 0; layer < layers; layer++) {
         snprintf(name, sizeof name, "layer %zu", layer);
-        tenon_input input = {.size = sizeof input, .embeddings = last_row(tenon_outputs_capture(states, name)), .count = 1};
+        tenon_input input = {
+            .size = sizeof input, .embeddings = last_row(tenon_outputs_capture(states, name)), .count = 1};
         check(tenon_forward(lens, &input, &guess));
         tenon_rows row = tenon_outputs_rows(guess);
         int32_t best = 0;

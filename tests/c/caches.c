@@ -22,7 +22,8 @@ static void goes_on(tenon_model *model, tenon_sequence *sequence) {
 
 static void branching(tenon_model *model, const char *file) {
     tenon_sequence *sequence, *other;
-    OK(tenon_sequence_create(model, &(tenon_sequence_options){.size = sizeof(tenon_sequence_options), .snapshots = 1}, &sequence));
+    OK(tenon_sequence_create(model, &(tenon_sequence_options){.size = sizeof(tenon_sequence_options), .snapshots = 1},
+                             &sequence));
     OK(tenon_prefill(sequence, tokens + 1, 30));
     OK(tenon_sequence_reset(sequence));
     OK(tenon_prefill(sequence, tokens, COUNT));
@@ -74,7 +75,8 @@ static tenon_error *load_until(float stop_at, const char *folder, tenon_model **
     Progress progress = {.stop_at = stop_at};
     OK(tenon_engine_create(NULL, &engine));
     OK(tenon_cancel_create(&progress.cancel));
-    tenon_model_options options = {.size = sizeof options, .cancel = progress.cancel, .progress = on_progress, .user_data = &progress};
+    tenon_model_options options = {
+        .size = sizeof options, .cancel = progress.cancel, .progress = on_progress, .user_data = &progress};
     tenon_error *error = tenon_model_load(engine, folder, &options, model);
     CHECK(error ? progress.done < 1 : progress.done == 1);
     tenon_cancel_free(progress.cancel);

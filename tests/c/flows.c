@@ -7,7 +7,8 @@ static const int32_t TOKENS[COUNT] = {3, 1, 4, 1, 5};
 
 static tenon_flow *flow_of(tenon_model *model, uint32_t output, uint32_t flags) {
     tenon_flow *flow;
-    OK(tenon_flow_create(model, &(tenon_flow_options){.size = sizeof(tenon_flow_options), .output = output, .flags = flags}, &flow));
+    OK(tenon_flow_create(
+        model, &(tenon_flow_options){.size = sizeof(tenon_flow_options), .output = output, .flags = flags}, &flow));
     return flow;
 }
 
@@ -21,7 +22,9 @@ static tenon_sequence *sequence_of(tenon_flow *flow) {
     return sequence;
 }
 
-static tenon_input tokens(size_t count) { return (tenon_input){.size = sizeof(tenon_input), .tokens = TOKENS, .count = count}; }
+static tenon_input tokens(size_t count) {
+    return (tenon_input){.size = sizeof(tenon_input), .tokens = TOKENS, .count = count};
+}
 
 static tenon_outputs *run(tenon_flow *flow, tenon_input input) {
     tenon_outputs *outputs;
@@ -34,7 +37,8 @@ static tenon_outputs *run(tenon_flow *flow, tenon_input input) {
 // Frees both.
 static bool same_rows(tenon_outputs *first, tenon_outputs *second) {
     tenon_rows a = tenon_outputs_rows(first), b = tenon_outputs_rows(second);
-    bool is_same = a.count == b.count && a.width == b.width && !memcmp(a.values, b.values, a.count * a.width * sizeof(float));
+    bool is_same =
+        a.count == b.count && a.width == b.width && !memcmp(a.values, b.values, a.count * a.width * sizeof(float));
     tenon_outputs_free(first);
     tenon_outputs_free(second);
     return is_same;
@@ -66,7 +70,8 @@ static void stages(tenon_model *model) {
     tenon_flow *added = flow_of(model, TENON_OUTPUT_LOGITS, 0), *called = flow_of(model, TENON_OUTPUT_LOGITS, 0);
     OK(tenon_flow_add_vector(added, 1, stage.vector, WIDTH));
     OK(tenon_flow_call(called, 1, "add", add, &stage, release));
-    OK(tenon_flow_set_profile(called, &(tenon_profile_options){.size = sizeof(tenon_profile_options), .chunk_tokens = 2}));
+    OK(tenon_flow_set_profile(called,
+                              &(tenon_profile_options){.size = sizeof(tenon_profile_options), .chunk_tokens = 2}));
     FAILS(tenon_flow_call(called, LAYERS + 1, "add", add, &stage, release), INVALID_ARGUMENT, "`place` is 4");
     FAILS(tenon_flow_call(called, 0, "add", NULL, NULL, NULL), INVALID_ARGUMENT, "`function` is null");
     FAILS(tenon_flow_add_vector(added, 0, stage.vector, 3), INVALID_ARGUMENT, "`count` is 3");
@@ -94,7 +99,8 @@ static void inputs(tenon_model *model) {
     OK(tenon_flow_capture(flow, 0, "in"));
     tenon_outputs *plain = run(flow, tokens(COUNT));
     tenon_rows embeddings = tenon_outputs_capture(plain, "in");
-    CHECK(embeddings.count == COUNT && !tenon_outputs_capture(plain, "out").values && tenon_outputs_rows(plain).count == 1);
+    CHECK(embeddings.count == COUNT && !tenon_outputs_capture(plain, "out").values &&
+          tenon_outputs_rows(plain).count == 1);
     tenon_input input = {.size = sizeof input, .embeddings = embeddings.values, .count = COUNT};
     CHECK(same_rows(run(flow_of(model, TENON_OUTPUT_MEAN_HIDDEN, 0), input), plain));
 
@@ -107,7 +113,8 @@ static void inputs(tenon_model *model) {
     tenon_sequence *batch[] = {start(masked, 0), start(masked, 0)};
     tenon_outputs *both[2];
     mask[0][0] = 2;
-    FAILS(tenon_forward_batch(batch, (const tenon_input *[]){&exact, &padded}, 2, both), INVALID_ARGUMENT, "input 1: `mask`");
+    FAILS(tenon_forward_batch(batch, (const tenon_input *[]){&exact, &padded}, 2, both), INVALID_ARGUMENT,
+          "input 1: `mask`");
     mask[0][0] = 1;
     OK(tenon_forward_batch(batch, (const tenon_input *[]){&exact, &padded}, 2, both));
     CHECK(same_rows(both[0], both[1]));
@@ -127,7 +134,8 @@ static void seeding(tenon_model *model) {
     const float *keys[LAYERS], *values[LAYERS];
     CHECK(tenon_outputs_kv_layers(outputs) == LAYERS && !tenon_outputs_keys(outputs, LAYERS).values);
     for (size_t layer = 0; layer < LAYERS; layer++) {
-        keys[layer] = tenon_outputs_keys(outputs, layer).values, values[layer] = tenon_outputs_values(outputs, layer).values;
+        keys[layer] = tenon_outputs_keys(outputs, layer).values,
+        values[layer] = tenon_outputs_values(outputs, layer).values;
     }
     tenon_flow *flow;
     tenon_flow_options options = {.size = sizeof options, .flags = TENON_FLOW_DECODE, .past = COUNT - 1};
@@ -153,14 +161,16 @@ static void plans(tenon_model *model, const char *folder) {
     OK(tenon_flow_profile_near(flow, folder));
     tenon_sequence_free(sequence_of(flow));
     flow = flow_of(model, 0, 0);
-    OK(tenon_flow_set_profile(flow, &(tenon_profile_options){.size = sizeof(tenon_profile_options), .fusion = TENON_FUSION_OFF}));
+    OK(tenon_flow_set_profile(
+        flow, &(tenon_profile_options){.size = sizeof(tenon_profile_options), .fusion = TENON_FUSION_OFF}));
     OK(tenon_flow_build(flow, &apart));
     OK(tenon_model_plan(apart, &plan));
     CHECK(strstr(tenon_text_data(plan), "normed = norm(hidden)\n"));
     tenon_text_free(plan);
     tenon_model_free(apart);
     tenon_flow_free(flow);
-    FAILS(tenon_flow_create(model, &(tenon_flow_options){.size = sizeof(tenon_flow_options), .flags = 32}, &flow), INVALID_ARGUMENT, "`flags`");
+    FAILS(tenon_flow_create(model, &(tenon_flow_options){.size = sizeof(tenon_flow_options), .flags = 32}, &flow),
+          INVALID_ARGUMENT, "`flags`");
 }
 
 int main(int argc, char **argv) {

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "process.h"
 
 static int entries(const char *folder) {
     int count = 0;
@@ -15,14 +16,6 @@ static int entries(const char *folder) {
     while (readdir(listing)) count++;
     closedir(listing);
     return count;
-}
-
-static long resident_bytes(void) {
-    long pages;
-    FILE *file = fopen("/proc/self/statm", "r");
-    CHECK(file && fscanf(file, "%*d %ld", &pages) == 1);
-    fclose(file);
-    return pages * sysconf(_SC_PAGESIZE);
 }
 
 typedef struct {
@@ -70,7 +63,7 @@ int main(int argc, char **argv) {
         if (cycle == 10) resident = resident_bytes();
         tenon_sequence_free(use(argv[1]));
     }
-    CHECK(resident_bytes() - resident < 1 << 20);
+    CHECK(IS_SANITIZED || resident_bytes() - resident < 1 << 20);
     // A joined thread lingers in /proc for a moment.
     usleep(100000);
     CHECK(entries("/proc/self/task") == threads && entries("/proc/self/fd") == descriptors);

@@ -42,6 +42,7 @@ int main(int argc, char **argv) {
         tenon_sequence_free(own[i]);
     }
     CHECK(same_logits(fives, shared[0]) && same_logits(fives, shared[1]));
+    tenon_sequence_free(fives);
     // The rest stays alive: exiting with live handles must be clean.
     return 0;
 }

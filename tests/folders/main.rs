@@ -1,6 +1,8 @@
 //! Model folders as people really have them: unusual, damaged, or hostile.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod fuzz;
 
 use std::fs;
 use std::path::Path;
@@ -180,6 +182,8 @@ fn a_config_as_windows_and_python_save_it_changes_nothing() {
     let extra = "{\n\"limit\": Infinity, \"loss\": NaN, \"rope_parameters\": null, \"quantization_config\": null,";
     let text = fs::read_to_string(&path).unwrap().replacen('{', extra, 1).replace('\n', "\r\n");
     fs::write(&path, format!("\u{feff}{text}")).unwrap();
+    assert_answers_as(&folder, "llama32");
+    fs::write(&path, text.replace("Infinity", &"9".repeat(30)).replace("NaN", "0")).unwrap();
     assert_answers_as(&folder, "llama32");
 }
 
