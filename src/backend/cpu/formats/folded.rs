@@ -4,8 +4,10 @@
 //! is one of the eighth's seven upper bits. So the seven are used as they lie.
 
 use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{Format, peak_scale};
+use crate::backend::cpu::product::{HEADER_BYTES, Product};
 use crate::backend::cpu::simd::math::round;
 use crate::backend::cpu::simd::{Simd, VECTOR_BYTES, unrolled};
 use crate::backend::cpu::tile::{Cursor, Operands};
@@ -37,10 +39,41 @@ impl<F: ByteFormat> Operands for Folded<F> {
             bytes = stored(index / F::VECTORS);
         } else {
             unrolled!(number < 7, {
-                bytes = s.or(bytes, s.and(s.shl_i16(stored(number), number + 1), s.splat_i16(0x0202 << number)));
+                bytes = gather(s, bytes, stored(number), number);
             });
         }
         F::operand(s, bytes, index % F::VECTORS)
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<S: Simd, const P: usize, const T: usize>(
+        s: S,
+        sums: &mut [[S::V; P]; T],
+        panels: [Cursor; P],
+        records: [Cursor; T],
+        unit: usize,
+    ) {
+        let mut eighths = [s.zero(); P];
+        unrolled!(number < 8, {
+            let mut bytes = eighths;
+            for p in (0..P).filter(|_| number < STORED) {
+                // SAFETY: the caller's promise.
+                bytes[p] = unsafe { panels[p].read(unit * Self::UNIT_BYTES + number * VECTOR_BYTES) };
+                eighths[p] = gather(s, eighths[p], bytes[p], number);
+            }
+            unrolled!(index < F::VECTORS, 2, {
+                let word = unit * Self::VECTORS + number * F::VECTORS + index;
+                for t in 0..T {
+                    // SAFETY: the caller's promise.
+                    let word = s.splat_i32(unsafe { records[t].read(HEADER_BYTES + 4 * word) });
+                    for p in 0..P {
+                        sums[t][p] = F::Product::accumulate(s, sums[t][p], F::operand(s, bytes[p], index), word);
+                    }
+                }
+            });
+            // Memory is fastest when it is read in order, with each line's work before the next.
+            compiler_fence(Ordering::SeqCst);
+        });
     }
 }
 
@@ -68,6 +101,12 @@ impl<F: ByteFormat> Format for Folded<F> {
             F::encode(s, &rounded, vector);
         }
     }
+}
+
+/// Adds to the eighth vector the bits that a stored one carries.
+#[inline(always)]
+fn gather<S: Simd>(s: S, eighth: S::V, stored: S::V, number: usize) -> S::V {
+    s.or(eighth, s.and(s.shl_i16(stored, number + 1), s.splat_i16(0x0202i16.wrapping_shl(number as u32))))
 }
 
 /// The nearest whole number that is odd where `parity` is one, and even where it is zero.

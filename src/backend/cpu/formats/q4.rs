@@ -131,11 +131,11 @@ impl<W: Widened> Q4<W> {
                     let pair = weights.read(word / 2 * VECTOR_BYTES);
                     low = s.dot_bytes(low, s.and(pair, s.splat_i16(0x0f0f)), inputs(s, record, unit, word));
                     high = s.dot_bytes(high, s.and(pair, s.splat_i16(!0x0f0f)), inputs(s, record, unit, word + 1));
+                    // Memory is fastest when it is read in order, with each line's work before the next.
+                    compiler_fence(Ordering::SeqCst);
                 });
                 groups[group] = s.add_i32(low, s.shr_i32(high, 4));
             });
-            // The grids lie last, and memory is fastest when read in order.
-            compiler_fence(Ordering::SeqCst);
             let steps = Self::steps(s, weights);
             unrolled!(group < 2, {
                 let step = s.and(s.shr_i32(steps, 16 * group), s.splat_i32(0xffff));
