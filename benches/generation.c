@@ -8,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-#include <tenon.h>
+#include "common.h"
 
 enum { MAX_ROUNDS = 99, MAX_ANSWER = 256, CROWD = 8, ANSWER = 96 };
 
@@ -44,19 +44,6 @@ static const char *const SCHEMA =
 
 static tenon_model *model;
 static int rounds;
-
-static void check(tenon_error *error) {
-    if (error) {
-        fprintf(stderr, "error: %s\n", tenon_error_message(error));
-        exit(1);
-    }
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);

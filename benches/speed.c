@@ -8,20 +8,7 @@
 #include <sys/resource.h>
 #include <time.h>
 
-#include <tenon.h>
-
-static void check(tenon_error *error) {
-    if (error) {
-        fprintf(stderr, "error: %s\n", tenon_error_message(error));
-        exit(1);
-    }
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
+#include "common.h"
 
 static tenon_model *model;
 static size_t vocab;

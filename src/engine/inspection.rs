@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Engine;
 use super::model::check_options;
-use crate::cache::{BLOCK_TOKENS, KvLayout};
+use crate::cache::BLOCK_TOKENS;
 use crate::{Dtype, ModelOptions, Result, WeightBytes, models};
 
 /// How many of a checkpoint's matrix weights are stored in one format.
@@ -59,7 +59,7 @@ impl Engine {
             }
         }
         formats.sort_by_key(|format| std::cmp::Reverse(format.weights));
-        let block_bytes = KvLayout::new(plan.kv, dtype).head_offset(1, 0, 0) + plan.state.block_bytes(dtype);
+        let block_bytes = plan.block_bytes(dtype);
         Ok(Inspection {
             family: models::family(folder.as_ref())?,
             formats,

@@ -6,7 +6,7 @@ use super::loading::Found;
 use super::seeding::seeding_plan;
 use super::{Engine, Sequence};
 use crate::backend::{ExpertCacheUse, Program, Progress, WeightBytes, ensure_outside_step};
-use crate::cache::{BLOCK_TOKENS, KvLayout, StateShape};
+use crate::cache::{BLOCK_TOKENS, StateShape};
 use crate::error::{ensure, error};
 use crate::flow::{Identity, Lowered, Parts};
 use crate::generation::GenerationConfig;
@@ -114,7 +114,7 @@ impl Model {
     /// The memory that a new sequence takes once it is full.
     pub fn sequence_bytes(&self, max_tokens: usize) -> usize {
         let (plan, dtype) = (self.plan(), self.0.program.kv_dtype());
-        let block_bytes = KvLayout::new(plan.kv, dtype).head_offset(1, 0, 0) + plan.state.block_bytes(dtype);
+        let block_bytes = plan.block_bytes(dtype);
         let fixed = plan.state.recurrent_bytes() + 8 * self.output_width();
         block_bytes.saturating_mul(max_tokens.div_ceil(BLOCK_TOKENS)).saturating_add(fixed)
     }

@@ -1,10 +1,9 @@
 //! `tenon_inspection`
 
-use std::ffi::{CString, OsStr, c_char};
+use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 
-use super::arguments::{c_string, create, free, required};
+use super::arguments::{create, free, path, required};
 use super::engine::tenon_engine;
 use super::error::{boundary, tenon_error};
 use super::model::{model_options, tenon_model_options};
@@ -29,10 +28,9 @@ pub unsafe extern "C" fn tenon_inspection_create(
     boundary(|| {
         create(out, || {
             // SAFETY: the ABI's contract.
-            let (engine, path) = unsafe { (required(engine.as_ref(), "engine")?, c_string(path, "path")?) };
+            let (engine, path) = unsafe { (required(engine.as_ref(), "engine")?, self::path(path)?) };
             // SAFETY: the ABI's contract.
-            let found =
-                engine.engine.inspect(OsStr::from_bytes(path.to_bytes()), unsafe { model_options(options) }?)?;
+            let found = engine.engine.inspect(path, unsafe { model_options(options) }?)?;
             let formats: Vec<_> = found.formats.iter().map(|format| format.dtype.to_string()).collect();
             let [family, formats] =
                 [found.family.clone(), formats.join(",")].map(|text| CString::new(text).unwrap_or_default());

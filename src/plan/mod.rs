@@ -25,7 +25,7 @@ pub(crate) use placement::{CacheSize, Home, Placement};
 pub(crate) use residual::{HyperConnection, MAX_STREAMS, Residual};
 pub(crate) use rotary::Rotary;
 
-use crate::cache::{History, KvShape, StateShape};
+use crate::cache::{History, KvDtype, KvLayout, KvShape, StateShape};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BufferId(pub usize);
@@ -177,6 +177,11 @@ impl Plan {
             self.buffers.push(wanted);
             self.buffers.len() - 1
         }))
+    }
+
+    /// What a block of tokens adds to a sequence: keys, values and latents.
+    pub(crate) fn block_bytes(&self, dtype: KvDtype) -> usize {
+        KvLayout::new(self.kv, dtype).head_offset(1, 0, 0) + self.state.block_bytes(dtype)
     }
 
     /// Where each layer keeps its rows among the latents.
