@@ -71,12 +71,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         #[inline(never)]
         #[target_feature(enable = "avx2,fma,f16c")]
         fn plain<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+            super::in_aligned_frame(kernel)
         }
         #[inline(never)]
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
         fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+            super::in_aligned_frame(kernel)
         }
         // SAFETY: `self` exists only where the processor has these features.
         unsafe { if VNNI { with_vnni(kernel) } else { plain(kernel) } }

@@ -94,7 +94,7 @@ impl Simd for Avx512 {
         #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+            super::in_aligned_frame(kernel)
         }
         // SAFETY: `self` exists only where the processor has these features.
         unsafe { enabled(kernel) }

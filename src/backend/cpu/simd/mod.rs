@@ -187,6 +187,15 @@ fn dot_bytes_as_halves<S: Simd>(s: S, sum: S::V, unsigned: S::V, signed: S::V) -
     s.dot_halves(sum, s.and(s.shr_i16(unsigned, 8), low), s.shr_i16(signed, 8))
 }
 
+/// Runs a kernel in a frame that is aligned to a cache line. LLVM aligns one for its variables, but not for the
+/// registers that it spills, which would then straddle lines and even pages.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn in_aligned_frame<R>(kernel: impl FnOnce() -> R) -> R {
+    std::hint::black_box(&std::mem::MaybeUninit::<std::arch::x86_64::__m512i>::uninit());
+    kernel()
+}
+
 /// Defines [`Simd`] methods, each as one expression of intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
