@@ -13,6 +13,9 @@ pub(super) const BLOCK: usize = 256;
 /// Widths are padded with zeros to a multiple of this.
 pub(super) const GRAIN: usize = 64;
 
+/// Inputs whose weights share a step and a floor in Q4.
+pub(super) const GROUP: usize = GRAIN / 2;
+
 /// A scale that underflow cannot spoil, and whose inverse is finite.
 pub(super) const TINY: f32 = 1e-18;
 
@@ -54,6 +57,12 @@ pub(super) trait Product: 'static {
 
     /// The weight at `index` within each lane's word, as `f32`.
     fn weight<S: Simd>(s: S, weights: S::V, index: usize) -> S::V;
+
+    /// The word that holds an input of a grain, and its index there.
+    #[inline(always)]
+    fn place(input: usize) -> (usize, usize) {
+        (input / Self::DEPTH, input % Self::DEPTH)
+    }
 
     fn record_bytes(inputs: usize) -> usize {
         HEADER_BYTES + 4 * inputs / Self::DEPTH
@@ -138,9 +147,54 @@ pub(super) fn byte_factor<S: Simd>(s: S, values: &[f32], header: &mut Header) ->
 }
 
 /// Signed bytes of activations by unsigned bytes of weights, which stand 128 above their value.
-pub(super) struct Bytes;
+pub(super) struct Bytes<const IS_PAIRED: bool = false>;
 
-impl Product for Bytes {
+/// A word has two inputs from each group of a grain, and a group's products with 4-bit codes sum within 16 bits.
+pub(super) type PairedBytes = Bytes<true>;
+
+/// The sums of a grain's two groups.
+#[inline(always)]
+fn sum_groups<S: Simd>(s: S, codes: [S::V; GRAIN / LANES]) -> [i16; 2] {
+    // Both at once, the second 16 bits up.
+    let both = s.add_i32(s.add_i32(codes[0], codes[1]), s.shl_i32(s.add_i32(codes[2], codes[3]), 16));
+    let both: i32 = s.first(sum_lanes_i32(s, both));
+    [both as i16, (both.wrapping_add(0x8000) >> 16) as i16]
+}
+
+impl<const IS_PAIRED: bool> Bytes<IS_PAIRED> {
+    /// What a group's inputs of one sign may add up to, if they are paired.
+    const MOST_OF_A_SIGN: i16 = i16::MAX / 15;
+
+    /// Writes the words and their sums. Fails, if they are paired, where a group could overflow.
+    #[inline(always)]
+    fn write<S: Simd>(s: S, values: &[f32], factor: S::V, header: &mut Header, words: &mut [u8]) -> bool {
+        let (mut total, mut fits) = (0, true);
+        let grains = values.as_chunks::<GRAIN>().0.iter().zip(words.as_chunks_mut::<GRAIN>().0);
+        for ((grain, out), group_sums) in grains.zip(&mut header.group_sums) {
+            let (mut codes, mut positive) = ([s.zero(); GRAIN / LANES], [s.zero(); GRAIN / LANES]);
+            let mut bytes = [bytemuck::Zeroable::zeroed(); GRAIN / LANES];
+            unrolled!(part < 4, {
+                codes[part] = s.round_to_i32(s.mul(s.load(&grain[part * LANES..]), factor));
+                (positive[part], bytes[part]) = (s.max_i32(codes[part], s.zero()), s.narrow_i32_to_i8(codes[part]));
+            });
+            *group_sums = sum_groups(s, codes);
+            total += i32::from(group_sums[0]) + i32::from(group_sums[1]);
+            if IS_PAIRED {
+                let [first, second] = bytemuck::cast(bytes);
+                s.store(s.or(s.widen_u16_to_i32(first), s.shl_i32(s.widen_u16_to_i32(second), 16)), out);
+                for (positive, sum) in sum_groups(s, positive).into_iter().zip(*group_sums) {
+                    fits &= positive.max(positive.wrapping_sub(sum)) <= Self::MOST_OF_A_SIGN;
+                }
+            } else {
+                s.store(bytes, out);
+            }
+        }
+        header.start = (S::BYTE_BIAS - 128) * total;
+        fits
+    }
+}
+
+impl<const IS_PAIRED: bool> Product for Bytes<IS_PAIRED> {
     const DEPTH: usize = 4;
     const HAS_START: bool = true;
 
@@ -148,21 +202,16 @@ impl Product for Bytes {
     fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
         let (header, words) = split_record(record);
         let factor = byte_factor(s, values, header);
-        let mut total = 0;
-        let grains = values.as_chunks::<GRAIN>().0.iter().zip(words.as_chunks_mut::<GRAIN>().0);
-        for ((grain, out), group_sums) in grains.zip(&mut header.group_sums) {
-            let mut codes = [s.zero(); GRAIN / LANES];
-            unrolled!(part < 4, {
-                codes[part] = s.round_to_i32(s.mul(s.load(&grain[part * LANES..]), factor));
-                s.store(s.narrow_i32_to_i8(codes[part]), &mut out[part * LANES..]);
-            });
-            // Both sums at once, the second 16 bits up.
-            let both = s.add_i32(s.add_i32(codes[0], codes[1]), s.shl_i32(s.add_i32(codes[2], codes[3]), 16));
-            let both: i32 = s.first(sum_lanes_i32(s, both));
-            *group_sums = [both as i16, (both.wrapping_add(0x8000) >> 16) as i16];
-            total += i32::from(group_sums[0]) + i32::from(group_sums[1]);
+        // Rarely, when one input outweighs the rest and the rotation gives a whole group its sign. Halves always fit.
+        if !Self::write(s, values, factor, header, words) {
+            header.scale *= 2.0;
+            Self::write(s, values, s.mul(factor, s.splat(0.5)), header, words);
         }
-        header.start = (S::BYTE_BIAS - 128) * total;
+    }
+
+    #[inline(always)]
+    fn place(input: usize) -> (usize, usize) {
+        if IS_PAIRED { (input % GROUP / 2, input / GROUP * 2 + input % 2) } else { (input / 4, input % 4) }
     }
 
     #[inline(always)]

@@ -5,7 +5,8 @@ use super::folded::Folded;
 use super::fp4::{ExactFp4, Fp4};
 use super::fp8::{ExactFp8, Fp8};
 use super::integers::{Bf12, SignedQ8};
-use super::q4::{Q4, Unpacked};
+use super::paired::Paired;
+use super::q4::Q4;
 use super::trellis::Trellis;
 use crate::backend::cpu::coded::CodedKernel;
 use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
@@ -32,7 +33,7 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
         (Precision::Exact, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf16>::boxed(s),
         (Precision::Exact, Weights::Stored, Dtype::F16) => Kernel::<S, F16>::boxed(s),
         (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<SignedQ8>>::boxed(s),
-        (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4<Unpacked>>>::boxed(s),
+        (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4>>::boxed(s),
         (Precision::Fast, Weights::Stored, _) if !S::HAS_HALF_DOT => {
             choose(s, matrix, ModelOptions { precision: Precision::Exact, ..options })
         }
@@ -56,9 +57,9 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
             if const { S::MANY_REGISTERS } && s.has_wide_look_up() {
                 Kernel::<S, Trellis>::boxed(s)
             } else if const { S::HAS_BYTE_DOT } {
-                Kernel::<S, Q4<Plain<Bytes>>>::boxed(s)
+                Kernel::<S, Q4>::boxed(s)
             } else {
-                Kernel::<S, Q4<Unpacked>>::boxed(s)
+                Kernel::<S, Paired>::boxed(s)
             }
         }
     }

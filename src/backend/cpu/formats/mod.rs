@@ -5,7 +5,9 @@ mod floats;
 mod folded;
 mod fp4;
 mod fp8;
+mod grid;
 mod integers;
+mod paired;
 pub(super) mod q4;
 mod trellis;
 
@@ -48,9 +50,9 @@ pub(super) trait Format: Operands {
     /// `unit` must point to a whole unit, and `index` be below `UNIT_INPUTS`.
     #[inline(always)]
     unsafe fn column<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
-        let depth = Self::Product::DEPTH;
+        let (word, within) = Self::Product::place(index);
         // SAFETY: the caller's promise.
-        Self::Product::weight(s, unsafe { Self::vector(s, unit, index / depth) }, index % depth)
+        Self::Product::weight(s, unsafe { Self::vector(s, unit, word) }, within)
     }
 }
 
