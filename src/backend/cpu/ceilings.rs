@@ -49,7 +49,7 @@ fn read<S: Simd>(s: S, memory: &[u8], task: usize) -> usize {
             for at in (task * share..(task + 1) * share).step_by(RUN) {
                 for stream in 0..GROUP_PANELS {
                     let run = &memory[stream * (stride - 9 * RUN) + at..][..RUN];
-                    fetch(run.as_ptr().wrapping_add(super::kernel::FETCH_DISTANCE), RUN);
+                    fetch(run.as_ptr().wrapping_add(super::layout::FETCH_DISTANCE), RUN);
                     run.as_chunks::<VECTOR_BYTES>().0.iter().for_each(|vector| all = s.or(all, s.load(vector)));
                 }
             }

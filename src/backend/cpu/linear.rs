@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::gates::gated;
-use super::kernel::{Inputs, WIDE_BYTES};
+use super::layout::{Inputs, WIDE_BYTES};
 use super::matrix::{Matrices, Packed};
 use super::pool::Pool;
 use super::prefetch::{claim, fetch};

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::calibration::{self, Seen};
 use super::formats::choice::choose;
-use super::kernel::{Group, MatrixKernel};
+use super::kernel::MatrixKernel;
+use super::layout::Group;
 use super::pool::{Pool, Upcoming};
 use super::product::GRAIN;
 use super::shared::{Shared, carve};

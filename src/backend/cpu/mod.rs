@@ -13,6 +13,7 @@ mod formats;
 mod gates;
 mod kernel;
 mod layers;
+mod layout;
 mod linear;
 mod loading;
 mod machine;

@@ -189,6 +189,18 @@ pub(super) unsafe fn accumulate_vectors<S: Simd, O: Operands + ?Sized, const P: 
     }
 }
 
+/// Decodes a unit into [`Plain`] vectors.
+///
+/// # Safety
+/// `unit` must point to a whole unit.
+#[inline(always)]
+pub(super) unsafe fn write_vectors<S: Simd, O: Operands + ?Sized>(s: S, unit: Cursor, wide: &mut [u8]) {
+    unrolled!(index < O::VECTORS, 32, {
+        // SAFETY: the caller's promise.
+        s.store(unsafe { O::vector(s, unit, index) }, &mut wide[index * VECTOR_BYTES..]);
+    });
+}
+
 /// Vectors that need no decoding.
 pub(super) struct Plain<P>(PhantomData<P>);
 

@@ -2,14 +2,18 @@
 
 use super::Cpu;
 use super::formats::q4;
-use super::kernel::{SCALE_BYTES, scales_bytes};
+use super::layout::scales_bytes;
 use super::matrix::Matrices;
+use super::product::BLOCK;
 use super::program::CpuProgram;
 use super::simd::{LANES, Simd, VECTOR_BYTES};
 use super::tile::GROUP_ROWS;
 use crate::backend::{Backend, Progress};
 use crate::plan::{MatrixId, Plan};
 use crate::{ModelOptions, Precision, Result, Weights};
+
+/// The BF16 scales of a panel's block.
+const SCALE_BYTES: usize = 2 * LANES;
 
 /// The CPU back end, as others see it.
 pub(crate) trait Quantiser: Backend {
@@ -38,7 +42,7 @@ impl Quantised {
     /// All `count` rows of a matrix, in their own order.
     pub fn rows(&self, id: MatrixId, count: usize) -> Vec<QuantisedRow<'_>> {
         let packed = self.0.get(id);
-        let scale_bytes = scales_bytes(packed.columns);
+        let scale_bytes = scales_bytes(packed.columns.div_ceil(BLOCK), SCALE_BYTES);
         // Row numbers from one, as bits, so that padding is zero.
         let numbers: Vec<f32> = (1..=count as u32).map(f32::from_bits).collect();
         let mut rows = vec![QuantisedRow::default(); count];

@@ -165,20 +165,34 @@ impl Tile<'_> {
         // SAFETY: the caller's promise.
         let sums = unsafe { products::<S, O, P, T>(s, panels, records, units, ahead) };
         for t in 0..T {
-            // SAFETY: a record starts with its header.
-            let token_scale = s.splat(unsafe { records[t].read(offset_of!(Header, scale)) });
             for (p, &sum) in sums[t].iter().enumerate() {
                 let column = (first_panel + p) * LANES;
-                let scale = s.mul(s.load(&scales[column..]), token_scale);
                 // SAFETY: the caller's promise; the pointer comes from a mutable borrow of all the sums.
                 unsafe {
                     let out = self.sums.add(t * self.sum_stride + column).cast::<S::V>();
                     let earlier = if self.add { out.read_unaligned() } else { s.zero() };
-                    out.write_unaligned(s.mul_add(O::Product::sum_to_f32(s, sum), scale, earlier));
+                    out.write_unaligned(add_scaled::<S, O>(s, earlier, sum, s.load(&scales[column..]), records[t]));
                 }
             }
         }
     }
+}
+
+/// Adds a block's sums to those of the earlier blocks.
+///
+/// # Safety
+/// `record` must point to a header.
+#[inline(always)]
+pub(super) unsafe fn add_scaled<S: Simd, O: Operands>(
+    s: S,
+    earlier: S::V,
+    sums: S::V,
+    scales: S::V,
+    record: Cursor,
+) -> S::V {
+    // SAFETY: the caller's promise.
+    let token_scale = s.splat(unsafe { record.read(offset_of!(Header, scale)) });
+    s.mul_add(O::Product::sum_to_f32(s, sums), s.mul(scales, token_scale), earlier)
 }
 
 /// The sums of `P` panels with `T` records over one block, before any scale.

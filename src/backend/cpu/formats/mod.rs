@@ -11,10 +11,10 @@ mod paired;
 pub(super) mod q4;
 mod trellis;
 
-use super::operands::{Cursor, Operands};
+use super::operands::{Cursor, Operands, write_vectors};
 use super::product::{Product, TINY};
+use super::simd::Simd;
 use super::simd::math::abs;
-use super::simd::{Simd, VECTOR_BYTES, unrolled};
 
 /// Operands that a matrix can be packed into. While packing, a *column* is one input's weights in a panel's 16 rows.
 pub(super) trait Format: Operands {
@@ -38,10 +38,8 @@ pub(super) trait Format: Operands {
     /// `unit` must point to a whole unit.
     #[inline(always)]
     unsafe fn widen<S: Simd>(s: S, unit: Cursor, wide: &mut [u8]) {
-        unrolled!(index < Self::VECTORS, 16, {
-            // SAFETY: the caller's promise.
-            s.store(unsafe { Self::vector(s, unit, index) }, &mut wide[index * VECTOR_BYTES..]);
-        });
+        // SAFETY: the caller's promise.
+        unsafe { write_vectors::<S, Self>(s, unit, wide) }
     }
 
     /// The column at `index` of a unit, before its scale.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Step;
 use crate::Result;
 use crate::backend::MAX_STEP_TOKENS;
-use crate::backend::cpu::kernel::Inputs;
+use crate::backend::cpu::layout::Inputs;
 use crate::backend::cpu::linear::PackedLinear;
 use crate::backend::cpu::matrix::Matrices;
 use crate::backend::cpu::pool::Pool;
