@@ -160,8 +160,8 @@ pub(super) unsafe fn accumulate_vectors<S: Simd, O: Operands + ?Sized, const P: 
     sums: &mut [[S::V; P]; T],
     at: Place<P, T>,
 ) {
-    // For a lone sum, a second chain hides each product's latency. Only integers may be added in another order.
-    let has_two_chains = const { P * T == 1 && O::VECTORS > 2 && O::Product::DEPTH > 1 };
+    // For a lone sum, a second chain hides a fused product's latency. Only integers may be added in another order.
+    let has_two_chains = const { S::HAS_BYTE_DOT && P * T == 1 && O::VECTORS > 2 && O::Product::DEPTH > 1 };
     let mut second = [[s.zero(); P]; T];
     let is_early = const { decodes_early::<S, O>(T) };
     let mut next = [s.zero(); P];
