@@ -73,8 +73,7 @@ impl QuantisedRow<'_> {
 
     /// Q8: the signed weights of columns `4 * word` and on.
     pub fn q8_weights(&self, word: usize) -> [u8; 4] {
-        let [first, third, second, fourth] = self.field(&self.units[word * VECTOR_BYTES..]);
-        [first, second, third, fourth]
+        self.field(&self.units[word * VECTOR_BYTES..]).map(|byte| byte ^ 0x80)
     }
 
     /// Q4: the codes of eight columns of a grain, with the first four in the low nibbles.

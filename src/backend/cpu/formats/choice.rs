@@ -4,9 +4,10 @@ use super::floats::{AsFloats, Bf16, F16};
 use super::folded::Folded;
 use super::fp4::{ExactFp4, Fp4};
 use super::fp8::{ExactFp8, Fp8};
-use super::integers::{Bf12, SignedQ8};
+use super::halves::Bf12;
 use super::paired::Paired;
 use super::q4::Q4;
+use super::q8::Overlaid;
 use super::trellis::Trellis;
 use crate::backend::cpu::coded::CodedKernel;
 use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
@@ -32,7 +33,7 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
         }
         (Precision::Exact, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf16>::boxed(s),
         (Precision::Exact, Weights::Stored, Dtype::F16) => Kernel::<S, F16>::boxed(s),
-        (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<SignedQ8>>::boxed(s),
+        (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<Plain<Bytes>>>::boxed(s),
         (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4>>::boxed(s),
         (Precision::Fast, Weights::Stored, _) if !S::HAS_HALF_DOT => {
             choose(s, matrix, ModelOptions { precision: Precision::Exact, ..options })
@@ -43,14 +44,14 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
             if const { S::HAS_BYTE_DOT } {
                 Kernel::<S, Folded<Plain<Bytes>>>::boxed(s)
             } else {
-                Kernel::<S, Folded<SignedQ8>>::boxed(s)
+                Kernel::<S, Folded<Overlaid>>::boxed(s)
             }
         }
         (Precision::Fast, Weights::Q8, _) => {
             if const { S::HAS_BYTE_DOT } {
                 Kernel::<S, Plain<Bytes>>::boxed(s)
             } else {
-                Kernel::<S, SignedQ8>::boxed(s)
+                Kernel::<S, Overlaid>::boxed(s)
             }
         }
         (Precision::Fast, Weights::Q4, _) => {

@@ -1,24 +1,16 @@
 //! Q8 in seven bits a weight, for the matrices that mind it least.
 //!
-//! Of eight vectors of bytes, seven are stored. Each of their bytes is rounded to the nearest value whose lowest bit
-//! is one of the eighth's seven upper bits. So the seven are used as they lie.
+//! Of eight vectors of bytes, seven are stored, and are used as they lie. The eighth is their sum in 16-bit lanes,
+//! doubled after each. Rounding a stored byte to an odd or an even value thus sets one bit of it.
 
 use std::marker::PhantomData;
 
-use super::{Format, peak_scale};
+use super::q8::ByteFormat;
+use super::{Format, join, peak_scale};
 use crate::backend::cpu::operands::{Cursor, Operands, Place};
-use crate::backend::cpu::simd::math::round;
 use crate::backend::cpu::simd::{Simd, VECTOR_BYTES, unrolled};
 
 const STORED: usize = 7;
-
-/// A format whose unit is one vector: a byte for each of four inputs.
-pub(super) trait ByteFormat: Format {
-    /// What is added to a weight to give its byte.
-    const OFFSET: i32;
-
-    fn operand<S: Simd>(s: S, bytes: S::V, index: usize) -> S::V;
-}
 
 pub(super) struct Folded<F>(PhantomData<F>);
 
@@ -37,7 +29,7 @@ impl<F: ByteFormat> Operands for Folded<F> {
             bytes = stored(index / F::VECTORS);
         } else {
             unrolled!(number < 7, {
-                bytes = gather(s, bytes, stored(number), number);
+                bytes = gather(s, bytes, stored(number));
             });
         }
         F::operand(s, bytes, index % F::VECTORS)
@@ -52,7 +44,7 @@ impl<F: ByteFormat> Operands for Folded<F> {
                 at.fetch_line(p, number);
                 // SAFETY: the caller's promise.
                 bytes[p] = unsafe { at.units[p].read(number * VECTOR_BYTES) };
-                eighths[p] = gather(s, eighths[p], bytes[p], number);
+                eighths[p] = gather(s, eighths[p], bytes[p]);
             }
             unrolled!(index < F::VECTORS, 2, {
                 for t in 0..T {
@@ -73,34 +65,43 @@ impl<F: ByteFormat> Format for Folded<F> {
 
     #[inline(always)]
     fn scale<S: Simd>(s: S, columns: &[S::V]) -> S::V {
-        peak_scale(s, columns, 126.0)
+        peak_scale(s, columns, 126.0 * F::STEP)
     }
 
     #[inline(always)]
     fn encode<S: Simd>(s: S, columns: &[S::V], unit: &mut [u8]) {
-        let mut bytes = [s.zero(); 4];
-        for (byte, &column) in bytes.iter_mut().zip(&columns[4 * STORED..]) {
-            *byte = s.add_i32(s.round_to_i32(nearest(s, column, s.zero())), s.splat_i32(F::OFFSET));
-        }
-        for (number, (columns, vector)) in columns.chunks(4).zip(unit.as_chunks_mut::<VECTOR_BYTES>().0).enumerate() {
-            let mut rounded = [s.zero(); 4];
-            unrolled!(input < 4, {
-                let parity = s.i32_to_f32(s.and(s.shr_i32(bytes[input], number + 1), s.splat_i32(1)));
-                rounded[input] = nearest(s, columns[input], parity);
+        let mut stored = [[s.zero(); 4]; STORED];
+        unrolled!(pair < 2, {
+            let mut sum = s.zero();
+            unrolled!(within < 2, {
+                let (byte, lowest) = (2 * pair + within, 8 * within);
+                let column = |number: usize| columns[4 * number + F::INPUTS[byte]];
+                // No stored byte can change the lowest bit.
+                let eighth = nearest(s, F::ideal_byte(s, column(STORED), sum), s.shr_i32(sum, lowest));
+                unrolled!(bit < 7, {
+                    let (number, shift) = (STORED - 1 - bit, lowest + bit + 1);
+                    let parity = s.add_i32(s.shr_i32(eighth, bit + 1), s.shr_i32(sum, shift));
+                    stored[number][byte] =
+                        nearest(s, F::ideal_byte(s, column(number), stored[number][2 * pair]), parity);
+                    sum = s.add_i32(sum, s.shl_i32(s.and(stored[number][byte], s.splat_i32(0xff)), shift));
+                });
             });
-            F::encode(s, &rounded, vector);
+        });
+        for (number, bytes) in stored.into_iter().enumerate() {
+            s.store(join(s, bytes), &mut unit[number * VECTOR_BYTES..]);
         }
     }
 }
 
-/// Adds to the eighth vector the bits that a stored one carries.
+/// Takes the next stored vector into the eighth.
 #[inline(always)]
-fn gather<S: Simd>(s: S, eighth: S::V, stored: S::V, number: usize) -> S::V {
-    s.or(eighth, s.and(s.shl_i16(stored, number + 1), s.splat_i16(0x0202i16.wrapping_shl(number as u32))))
+fn gather<S: Simd>(s: S, eighth: S::V, stored: S::V) -> S::V {
+    s.shl_i16(s.add_i16(eighth, stored), 1)
 }
 
-/// The nearest whole number that is odd where `parity` is one, and even where it is zero.
+/// The nearest integer that has the same lowest bit as the integer `parity`.
 #[inline(always)]
-fn nearest<S: Simd>(s: S, weights: S::V, parity: S::V) -> S::V {
-    s.mul_add(round(s, s.mul(s.sub(weights, parity), s.splat(0.5))), s.splat(2.0), parity)
+fn nearest<S: Simd>(s: S, ideal: S::V, parity: S::V) -> S::V {
+    let parity = s.and(parity, s.splat_i32(1));
+    s.or(s.shl_i32(s.round_to_i32(s.mul(s.sub(ideal, s.i32_to_f32(parity)), s.splat(0.5))), 1), parity)
 }

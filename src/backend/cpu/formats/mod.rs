@@ -6,9 +6,10 @@ mod folded;
 mod fp4;
 mod fp8;
 mod grid;
-mod integers;
+mod halves;
 mod paired;
 pub(super) mod q4;
+mod q8;
 mod trellis;
 
 use super::operands::{Cursor, Operands, write_vectors};
