@@ -18,7 +18,7 @@ impl<F: ByteFormat> Operands for Folded<F> {
     type Product = F::Product;
     const VECTORS: usize = (STORED + 1) * F::VECTORS;
     const UNIT_BYTES: usize = STORED * VECTOR_BYTES;
-    const TILE_TOKENS: [usize; 2] = [2, 4];
+    const TILE_TOKENS: [usize; 2] = [4, 4];
 
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {

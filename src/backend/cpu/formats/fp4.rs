@@ -51,7 +51,7 @@ impl Operands for Fp4 {
     type Product = Halves;
     const VECTORS: usize = 16;
     const UNIT_BYTES: usize = UNIT_BYTES;
-    const TILE_TOKENS: [usize; 2] = [1, 3];
+    const TILE_TOKENS: [usize; 2] = [3, 3];
 
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {

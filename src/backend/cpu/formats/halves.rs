@@ -60,7 +60,7 @@ impl Operands for Bf12 {
     type Product = Halves;
     const VECTORS: usize = 4;
     const UNIT_BYTES: usize = 3 * VECTOR_BYTES;
-    const TILE_TOKENS: [usize; 2] = [2, 8];
+    const TILE_TOKENS: [usize; 2] = [4, 8];
 
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {

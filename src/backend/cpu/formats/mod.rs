@@ -85,3 +85,58 @@ fn join<S: Simd, const N: usize>(s: S, fields: [S::V; N]) -> S::V {
     }
     word
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{folded::Folded, halves::Bf12, paired::Paired, q8::Overlaid};
+    use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
+    use crate::backend::cpu::layout::{Group, Inputs, WIDE_BYTES};
+    use crate::backend::cpu::product::BLOCK;
+    use crate::backend::cpu::simd::{LANES, Portable};
+    use crate::backend::cpu::tile::{GROUP_PANELS, GROUP_ROWS};
+    use crate::memory::Pages;
+
+    /// A block whose first value is all that it has. Rotated, all its values are equal and as large as they can be.
+    fn spike(value: f32) -> Vec<f32> {
+        (0..BLOCK).map(|index| if index == 0 { value } else { 0.0 }).collect()
+    }
+
+    fn packed(kernel: &dyn MatrixKernel, row: &[f32]) -> Vec<u8> {
+        let mut panel = vec![0; kernel.panel_bytes(BLOCK)];
+        kernel.pack(&mut row.repeat(LANES), BLOCK, &mut panel);
+        panel
+    }
+
+    #[test]
+    fn the_largest_sums_do_not_overflow() {
+        let kernels = [
+            (Kernel::<_, Paired>::boxed(Portable), 0.06),
+            (Kernel::<_, Overlaid>::boxed(Portable), 0.01),
+            (Kernel::<_, Folded<Overlaid>>::boxed(Portable), 0.01),
+            (Kernel::<_, Bf12>::boxed(Portable), 1e-6),
+        ];
+        for (kernel, tolerance) in kernels {
+            for (weight, input) in [(1.75, 3.0), (1.75, -3.0), (-1.75, 3.0), (-1.75, -3.0)] {
+                let (panel, mut record) =
+                    (packed(&*kernel, &spike(weight)), Pages::new(kernel.record_bytes()).unwrap());
+                kernel.encode_input(&spike(input), 1.0, &[1.0; BLOCK], &mut record);
+                let group = Group { bytes: &panel.repeat(GROUP_PANELS), stride: panel.len(), columns: BLOCK };
+                let (inputs, mut sums) = (Inputs { bytes: &record, tokens: 1 }, [0.0; GROUP_ROWS]);
+                kernel.multiply(group, inputs, 0..1, &mut sums, &mut Pages::new(WIDE_BYTES).unwrap());
+                assert!((sums[0] / (weight * input) - 1.0).abs() < tolerance, "{weight} * {input} gave {}", sums[0]);
+            }
+        }
+    }
+
+    #[test]
+    fn twelve_bits_keep_bf16_weights_down_to_a_64th_of_the_largest() {
+        let kernel = Kernel::<_, Bf12>::boxed(Portable);
+        for bits in 0x3f80..0x4300 {
+            let (weight, mut row) = (half::bf16::from_bits(bits).to_f32(), spike(127.5));
+            (row[1 + usize::from(bits) % 8], row[BLOCK - 1]) = (weight, -weight);
+            let mut unpacked = [0.0; BLOCK];
+            kernel.unpack_row(&packed(&*kernel, &row), 3, &mut unpacked);
+            assert_eq!(unpacked, row[..]);
+        }
+    }
+}
