@@ -78,13 +78,13 @@ impl<F: ByteFormat> Format for Folded<F> {
                 let column = |number: usize| columns[4 * number + F::INPUTS[byte]];
                 // No stored byte can change the lowest bit.
                 let eighth = nearest(s, F::ideal_byte(s, column(STORED), sum), s.shr_i32(sum, lowest));
-                unrolled!(bit < 7, {
+                for bit in 0..STORED {
                     let (number, shift) = (STORED - 1 - bit, lowest + bit + 1);
                     let parity = s.add_i32(s.shr_i32(eighth, bit + 1), s.shr_i32(sum, shift));
                     stored[number][byte] =
                         nearest(s, F::ideal_byte(s, column(number), stored[number][2 * pair]), parity);
                     sum = s.add_i32(sum, s.shl_i32(s.and(stored[number][byte], s.splat_i32(0xff)), shift));
-                });
+                }
             });
         });
         for (number, bytes) in stored.into_iter().enumerate() {
