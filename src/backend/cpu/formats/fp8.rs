@@ -33,17 +33,23 @@ pub(super) fn magnitude<S: Simd>(s: S, codes: S::V) -> S::V {
 /// eight largest binades within a span; smaller weights are rounded to about a 2,000th of the largest.
 pub(super) struct Fp8;
 
+const POWERS: [[u8; 8]; 8] = [[1, 2, 4, 8, 16, 32, 64, 128]; 8];
+/// With more weights than this at the largest shift, a span's sum could overflow.
+const MOST_AT_THE_TOP: usize = 48;
+
 impl Operands for Fp8 {
     type Product = Halves;
     const VECTORS: usize = 2;
     const UNIT_BYTES: usize = VECTOR_BYTES;
-    const TILE_TOKENS: [usize; 2] = [1, 3];
+    const TILE_TOKENS: [usize; 2] = [3, 3];
 
     #[inline(always)]
     unsafe fn vector<S: Simd>(s: S, unit: Cursor, index: usize) -> S::V {
         // SAFETY: the caller's promise.
-        let pairs = unsafe { unit.read(0) };
-        s.shl_each_i16(s.shr_i16(s.shl_i16(pairs, 8 - 8 * index), 11), s.shr_i16(pairs, 8 * index))
+        let bytes = unsafe { unit.read(0) };
+        let powers = s.look_up_bytes(s.load(&POWERS), s.and(bytes, s.splat_i16(0x0707)));
+        // Eight times one number of each pair, with a zero in place of the other.
+        s.dot_byte_pairs(None, powers, s.and(bytes, s.splat_i16(0xf8 << (8 * index))))
     }
 }
 
@@ -53,14 +59,16 @@ impl Code for Fp8 {
     fn pack(row: &CodedRow, columns: Range<usize>, lane: usize, units: &mut [u8]) -> f32 {
         // A code stands for `significand * 2^(exponent - 10)`.
         let exponent = |code: u8| i32::from(code >> 3 & 15).max(1);
-        let top = row.codes[columns.clone()].iter().fold(1, |top, &code| top.max(exponent(code)));
+        let exponents = row.codes[columns.clone()].iter().map(|&code| exponent(code));
+        let top = exponents.clone().fold(1, i32::max);
+        let top = top + i32::from(exponents.filter(|&exponent| exponent == top).count() > MOST_AT_THE_TOP);
         let recode = |code: u8| {
             let significand = i32::from(code & 7) + if code & 0x78 == 0 { 0 } else { 8 };
             let shift = exponent(code) + 7 - top;
             let number = ((significand << 1 >> (-shift).max(0)) + 1) >> 1;
             ((if code & 0x80 == 0 { number } else { -number }) << 3 | shift.max(0)) as u8
         };
-        pack(row, columns, lane, units, recode) * 2f32.powi(top - 17)
+        pack(row, columns, lane, units, recode) * 2f32.powi(top - 20)
     }
 }
 

@@ -109,12 +109,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         mul_i16(a, b) = _mm256_mullo_epi16(a, b);
         shl_i16(v; bits: usize) = _mm256_sll_epi16(v, _mm_cvtsi32_si128(bits as i32));
         shr_i16(v; bits: usize) = _mm256_sra_epi16(v, _mm_cvtsi32_si128(bits as i32));
-        // AVX2 has no such shift: look up the power of two, in the low byte only, and multiply.
-        shl_each_i16(v, bits) = {
-            let powers = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-            let index = _mm256_or_si256(_mm256_and_si256(bits, _mm256_set1_epi16(7)), _mm256_set1_epi16(i16::MIN));
-            _mm256_mullo_epi16(v, _mm256_shuffle_epi8(powers, index))
-        };
 
         dot_halves(sum, a, b) = if VNNI { vnni_halves(sum, a, b) } else { dot_halves(sum, a, b) };
     }

@@ -158,7 +158,6 @@ impl Simd for Avx512 {
         mul_i16(a: V, b: V) -> V = _mm512_mullo_epi16(a, b);
         shl_i16(v: V, bits: usize) -> V = _mm512_sll_epi16(v, _mm_cvtsi32_si128(bits as i32));
         shr_i16(v: V, bits: usize) -> V = _mm512_sra_epi16(v, _mm_cvtsi32_si128(bits as i32));
-        shl_each_i16(v: V, bits: V) -> V = _mm512_sllv_epi16(v, _mm512_and_si512(bits, _mm512_set1_epi16(7)));
 
         dot_halves(sum: V, a: V, b: V) -> V = dot_halves(sum, a, b);
         dot_byte_pairs(sum: Option<V>, unsigned: V, signed: V) -> V =

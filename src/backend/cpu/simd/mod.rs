@@ -83,8 +83,6 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn shl_i16(self, v: Self::V, bits: usize) -> Self::V;
     /// Keeps the sign.
     fn shr_i16(self, v: Self::V, bits: usize) -> Self::V;
-    /// Shifts each 16-bit lane left by the lowest three bits of its lane in `bits`.
-    fn shl_each_i16(self, v: Self::V, bits: Self::V) -> Self::V;
 
     /// Adds to each 32-bit lane the products of its two pairs of `i16`.
     fn dot_halves(self, sum: Self::V, a: Self::V, b: Self::V) -> Self::V;

@@ -95,7 +95,6 @@ impl Simd for Neon {
         mul_i16(a, b) = vmulq_s16(a, b);
         shl_i16(v; bits) = vshlq_s16(v, vdupq_n_s16(bits as i16));
         shr_i16(v; bits) = vshlq_s16(v, vdupq_n_s16(-(bits as i16)));
-        shl_each_i16(v, bits) = vshlq_s16(v, vandq_s16(bits, vdupq_n_s16(7)));
 
         dot_halves(sum, a, b) =
             vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));

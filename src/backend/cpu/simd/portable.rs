@@ -74,7 +74,6 @@ impl Simd for Portable {
         mul_i16<i16>(a, b) = a.wrapping_mul(b);
         shl_i16<i16>(v; bits) = v << bits;
         shr_i16<i16>(v; bits) = v >> bits;
-        shl_each_i16<i16>(v, bits) = v << (bits & 7);
     }
 
     /// In both products, `black_box` has the result stored whole. Without that, the compiler takes the lanes apart.
