@@ -7,7 +7,7 @@ use super::fp8::{ExactFp8, Fp8};
 use super::halves::Bf12;
 use super::paired::Paired;
 use super::q4::Q4;
-use super::q8::Overlaid;
+use super::q8::{ByteFormat, Overlaid};
 use super::trellis::Trellis;
 use crate::backend::cpu::coded::CodedKernel;
 use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
@@ -18,10 +18,11 @@ use crate::plan::Matrix;
 use crate::weights::Dtype;
 use crate::{ModelOptions, Precision, Weights};
 
-/// The kernel for `matrix`. Without an instruction for byte products, 8-bit weights multiply as 16-bit integers,
-/// and 4-bit weights apply their group scales after summing.
+/// The kernel for `matrix`. Without an instruction for byte products, 8-bit weights multiply as 16-bit integers
+/// or as floats, and 4-bit weights apply their group scales after summing.
 pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> Box<dyn MatrixKernel> {
     let options = matrix.options(options);
+    let in_floats = || choose(s, matrix, ModelOptions { precision: Precision::Exact, ..options });
     match (options.precision, options.weights, matrix.dtype()) {
         (Precision::Fast, _, Dtype::Nvfp4 | Dtype::Mxfp4) => CodedKernel::<S, Fp4>::boxed(s),
         (Precision::Fast, _, Dtype::Fp8) => CodedKernel::<S, Fp8>::boxed(s),
@@ -35,23 +36,22 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
         (Precision::Exact, Weights::Stored, Dtype::F16) => Kernel::<S, F16>::boxed(s),
         (Precision::Exact, Weights::Q8, _) => Kernel::<S, AsFloats<Plain<Bytes>>>::boxed(s),
         (Precision::Exact, Weights::Q4, _) => Kernel::<S, AsFloats<Q4>>::boxed(s),
-        (Precision::Fast, Weights::Stored, _) if !S::HAS_HALF_DOT => {
-            choose(s, matrix, ModelOptions { precision: Precision::Exact, ..options })
-        }
-        (Precision::Fast, Weights::Stored, Dtype::Bf16) => Kernel::<S, Bf12>::boxed(s),
-        (Precision::Fast, Weights::Stored, Dtype::F16) => Kernel::<S, Plain<Halves>>::boxed(s),
-        (Precision::Fast, Weights::Q8, _) if matrix.is_forgiving => {
-            if const { S::HAS_BYTE_DOT } {
-                Kernel::<S, Folded<Plain<Bytes>>>::boxed(s)
+        (Precision::Fast, Weights::Stored, dtype) => {
+            if const { !S::HAS_HALF_DOT } {
+                in_floats()
+            } else if dtype == Dtype::Bf16 {
+                Kernel::<S, Bf12>::boxed(s)
             } else {
-                Kernel::<S, Folded<Overlaid>>::boxed(s)
+                Kernel::<S, Plain<Halves>>::boxed(s)
             }
         }
         (Precision::Fast, Weights::Q8, _) => {
             if const { S::HAS_BYTE_DOT } {
-                Kernel::<S, Plain<Bytes>>::boxed(s)
+                q8::<S, Plain<Bytes>>(s, matrix)
+            } else if const { S::HAS_HALF_DOT } {
+                q8::<S, Overlaid>(s, matrix)
             } else {
-                Kernel::<S, Overlaid>::boxed(s)
+                in_floats()
             }
         }
         (Precision::Fast, Weights::Q4, _) => {
@@ -64,4 +64,8 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
             }
         }
     }
+}
+
+fn q8<S: Simd, F: ByteFormat>(s: S, matrix: &Matrix) -> Box<dyn MatrixKernel> {
+    if matrix.is_forgiving { Kernel::<S, Folded<F>>::boxed(s) } else { Kernel::<S, F>::boxed(s) }
 }
