@@ -200,7 +200,7 @@ impl<const IS_PAIRED: bool> Product for Bytes<IS_PAIRED> {
     fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
         let (header, words) = split_record(record);
         let factor = byte_factor(s, values, header);
-        // Rarely, when one input outweighs the rest and the rotation gives a whole group its sign. Halves always fit.
+        // Rarely, when one input outweighs the rest and the rotation gives a whole group its sign. Half as much fits.
         if !Self::write(s, values, factor, header, words) {
             header.scale *= 2.0;
             Self::write(s, values, s.mul(factor, s.splat(0.5)), header, words);

@@ -77,12 +77,11 @@ impl<F: ByteFormat> Format for Folded<F> {
                 let (byte, lowest) = (2 * pair + within, 8 * within);
                 let column = |number: usize| columns[4 * number + F::INPUTS[byte]];
                 // No stored byte can change the lowest bit.
-                let eighth = nearest(s, F::ideal_byte(s, column(STORED), sum), s.shr_i32(sum, lowest));
+                let eighth = nearest::<S, F>(s, column(STORED), sum, s.shr_i32(sum, lowest));
                 for bit in 0..STORED {
                     let (number, shift) = (STORED - 1 - bit, lowest + bit + 1);
                     let parity = s.add_i32(s.shr_i32(eighth, bit + 1), s.shr_i32(sum, shift));
-                    stored[number][byte] =
-                        nearest(s, F::ideal_byte(s, column(number), stored[number][2 * pair]), parity);
+                    stored[number][byte] = nearest::<S, F>(s, column(number), stored[number][2 * pair], parity);
                     sum = s.add_i32(sum, s.shl_i32(s.and(stored[number][byte], s.splat_i32(0xff)), shift));
                 }
             });
@@ -99,9 +98,10 @@ fn gather<S: Simd>(s: S, eighth: S::V, stored: S::V) -> S::V {
     s.shl_i16(s.add_i16(eighth, stored), 1)
 }
 
-/// The nearest integer that has the same lowest bit as the integer `parity`.
+/// The best byte that has the same lowest bit as the integer `parity`.
 #[inline(always)]
-fn nearest<S: Simd>(s: S, ideal: S::V, parity: S::V) -> S::V {
+fn nearest<S: Simd, F: ByteFormat>(s: S, weights: S::V, first: S::V, parity: S::V) -> S::V {
     let parity = s.and(parity, s.splat_i32(1));
-    s.or(s.shl_i32(s.round_to_i32(s.mul(s.sub(ideal, s.i32_to_f32(parity)), s.splat(0.5))), 1), parity)
+    let half = s.mul(s.sub(F::ideal_byte(s, weights, first), s.i32_to_f32(parity)), s.splat(0.5));
+    s.add_i32(s.or(s.shl_i32(s.round_to_i32(half), 1), parity), s.splat_i32(F::OFFSET))
 }

@@ -30,7 +30,7 @@ pub(super) fn magnitude<S: Simd>(s: S, codes: S::V) -> S::V {
 }
 
 /// For 16-bit products. A byte is `number << 3 | shift`, with a signed number of five bits. That is exact for a row's
-/// eight largest binades within a span; smaller weights are rounded to about a 2,000th of the largest.
+/// eight largest binades within a span, or seven if the largest is crowded. Smaller weights are rounded.
 pub(super) struct Fp8;
 
 const POWERS: [[u8; 8]; 8] = [[1, 2, 4, 8, 16, 32, 64, 128]; 8];

@@ -33,7 +33,7 @@ impl Format for Plain<Halves> {
     }
 }
 
-/// BF16 weights as the same 16-bit integers, kept without loss in 12 bits.
+/// BF16 weights as 16-bit integers, which are kept without loss in 12 bits.
 ///
 /// Such an integer has at most eight significant bits, so it is a byte times one of [`POWERS`]. A unit is a vector of
 /// 4-bit indices, and then the two vectors of bytes that its low and its high nibbles belong to.

@@ -88,13 +88,15 @@ fn join<S: Simd, const N: usize>(s: S, fields: [S::V; N]) -> S::V {
 
 #[cfg(test)]
 mod tests {
-    use super::{folded::Folded, halves::Bf12, paired::Paired, q8::Overlaid};
+    use super::{folded::Folded, fp8::Fp8, halves::Bf12, paired::Paired, q8::Overlaid};
+    use crate::backend::cpu::coded::CodedKernel;
     use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
     use crate::backend::cpu::layout::{Group, Inputs, WIDE_BYTES};
     use crate::backend::cpu::product::BLOCK;
     use crate::backend::cpu::simd::{LANES, Portable};
     use crate::backend::cpu::tile::{GROUP_PANELS, GROUP_ROWS};
     use crate::memory::Pages;
+    use crate::weights::CodedRow;
 
     /// A block whose first value is all that it has. Rotated, all its values are equal and as large as they can be.
     fn spike(value: f32) -> Vec<f32> {
@@ -107,6 +109,30 @@ mod tests {
         panel
     }
 
+    fn product(kernel: &dyn MatrixKernel, panel: &[u8], input: &[f32]) -> f32 {
+        let (mut record, mut sums) = (Pages::new(kernel.record_bytes()).unwrap(), [0.0; GROUP_ROWS]);
+        kernel.encode_input(input, 1.0, &[1.0; BLOCK], &mut record);
+        let group = Group { bytes: &panel.repeat(GROUP_PANELS), stride: panel.len(), columns: BLOCK };
+        let inputs = Inputs { bytes: &record, tokens: 1 };
+        kernel.multiply(group, inputs, 0..1, &mut sums, &mut Pages::new(WIDE_BYTES).unwrap());
+        sums[0]
+    }
+
+    #[test]
+    fn the_largest_fp8_sums_do_not_overflow() {
+        let kernel = CodedKernel::<_, Fp8>::boxed(Portable);
+        for at_the_top in [48, 49, 128] {
+            // The largest codes of two neighbouring binades.
+            let weight = |index: usize| if index % 128 < at_the_top { (0x77, 240.0f32) } else { (0x6f, 120.0) };
+            let (codes, values): (Vec<_>, Vec<_>) = (0..BLOCK).map(weight).unzip();
+            let row = CodedRow { codes, scales: vec![1.0], group: BLOCK, global: 1.0 };
+            let mut panel = vec![0; kernel.panel_bytes(BLOCK)];
+            kernel.code_packer().unwrap()(&[row], BLOCK, BLOCK, &mut panel);
+            let expected: f32 = values.iter().map(|value| value * value).sum();
+            assert!((product(&*kernel, &panel, &values) / expected - 1.0).abs() < 1e-3, "{at_the_top} at the top");
+        }
+    }
+
     #[test]
     fn the_largest_sums_do_not_overflow() {
         let kernels = [
@@ -117,19 +143,14 @@ mod tests {
         ];
         for (kernel, tolerance) in kernels {
             for (weight, input) in [(1.75, 3.0), (1.75, -3.0), (-1.75, 3.0), (-1.75, -3.0)] {
-                let (panel, mut record) =
-                    (packed(&*kernel, &spike(weight)), Pages::new(kernel.record_bytes()).unwrap());
-                kernel.encode_input(&spike(input), 1.0, &[1.0; BLOCK], &mut record);
-                let group = Group { bytes: &panel.repeat(GROUP_PANELS), stride: panel.len(), columns: BLOCK };
-                let (inputs, mut sums) = (Inputs { bytes: &record, tokens: 1 }, [0.0; GROUP_ROWS]);
-                kernel.multiply(group, inputs, 0..1, &mut sums, &mut Pages::new(WIDE_BYTES).unwrap());
-                assert!((sums[0] / (weight * input) - 1.0).abs() < tolerance, "{weight} * {input} gave {}", sums[0]);
+                let sum = product(&*kernel, &packed(&*kernel, &spike(weight)), &spike(input));
+                assert!((sum / (weight * input) - 1.0).abs() < tolerance, "{weight} * {input} gave {sum}");
             }
         }
     }
 
     #[test]
-    fn twelve_bits_keep_bf16_weights_down_to_a_64th_of_the_largest() {
+    fn twelve_bits_keep_every_bf16_weight_of_seven_binades() {
         let kernel = Kernel::<_, Bf12>::boxed(Portable);
         for bits in 0x3f80..0x4300 {
             let (weight, mut row) = (half::bf16::from_bits(bits).to_f32(), spike(127.5));

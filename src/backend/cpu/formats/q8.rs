@@ -11,8 +11,10 @@ pub(super) trait ByteFormat: Format {
     const INPUTS: [usize; 4];
     /// What a byte's lowest bit is worth.
     const STEP: f32;
+    /// What is added to a byte once it is rounded. It is even.
+    const OFFSET: i32;
 
-    /// The byte that would be exactly right. The second of a pair is chosen once the `first` is known.
+    /// The byte that would be exactly right, but for the offset. A pair's second is chosen after its `first`.
     fn ideal_byte<S: Simd>(s: S, weights: S::V, first: S::V) -> S::V;
 
     fn operand<S: Simd>(s: S, bytes: S::V, index: usize) -> S::V;
@@ -23,7 +25,8 @@ fn encode<S: Simd, F: ByteFormat>(s: S, columns: &[S::V], unit: &mut [u8]) {
     let mut bytes = [s.zero(); 4];
     unrolled!(byte < 4, {
         let first = if byte % 2 == 0 { s.zero() } else { bytes[byte & 2] };
-        bytes[byte] = s.round_to_i32(F::ideal_byte(s, columns[F::INPUTS[byte]], first));
+        let ideal = F::ideal_byte(s, columns[F::INPUTS[byte]], first);
+        bytes[byte] = s.add_i32(s.round_to_i32(ideal), s.splat_i32(F::OFFSET));
     });
     s.store(join(s, bytes), unit);
 }
@@ -47,10 +50,11 @@ impl Format for Plain<Bytes> {
 impl ByteFormat for Plain<Bytes> {
     const INPUTS: [usize; 4] = [0, 1, 2, 3];
     const STEP: f32 = 1.0;
+    const OFFSET: i32 = 128;
 
     #[inline(always)]
-    fn ideal_byte<S: Simd>(s: S, weights: S::V, _: S::V) -> S::V {
-        s.add(weights, s.splat(128.0))
+    fn ideal_byte<S: Simd>(_: S, weights: S::V, _: S::V) -> S::V {
+        weights
     }
 
     #[inline(always)]
@@ -94,6 +98,7 @@ impl Format for Overlaid {
 impl ByteFormat for Overlaid {
     const INPUTS: [usize; 4] = [0, 2, 1, 3];
     const STEP: f32 = 256.0;
+    const OFFSET: i32 = 0;
 
     #[inline(always)]
     fn ideal_byte<S: Simd>(s: S, weights: S::V, first: S::V) -> S::V {
