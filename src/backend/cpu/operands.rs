@@ -119,22 +119,17 @@ impl<const P: usize, const T: usize> Place<P, T> {
         }
     }
 
-    /// Fetches a panel's share for the unit's vector `index`.
+    /// Fetches a panel's share for the unit's vector `index`. Memory is fastest when lines are asked for and read in
+    /// order, one at a time.
     #[inline(always)]
     pub fn fetch<O: Operands + ?Sized>(&self, panel: usize, index: usize) {
         let [first, end] =
             [index, index + 1].map(|at| (O::UNIT_BYTES.div_ceil(VECTOR_BYTES) * at).div_ceil(O::VECTORS));
         for line in first..end {
-            self.fetch_line(panel, line);
-        }
-    }
-
-    /// Memory is fastest when lines are asked for and read in order, one at a time.
-    #[inline(always)]
-    pub fn fetch_line(&self, panel: usize, line: usize) {
-        if let Some(ahead) = self.ahead {
-            keep_order();
-            fetch(ahead[panel].at(line * VECTOR_BYTES).0, 1);
+            if let Some(ahead) = self.ahead {
+                keep_order();
+                fetch(ahead[panel].at(line * VECTOR_BYTES).0, 1);
+            }
         }
     }
 

@@ -97,25 +97,25 @@ impl Product for Floats {
     }
 }
 
-/// 16-bit integers. Activations are scaled to a Euclidean length, so by Cauchy-Schwarz a sum fits 32 bits however long
-/// it is, if that times the weights' length does.
-///
-/// By default a typical value keeps ten bits or more. Attention sums 64 values, each up to this long, with weights of
-/// this length: `sqrt(64) * LENGTH²` must stay below 2³¹.
-pub(super) struct Halves<const LENGTH: i16 = 16_000>;
+/// 16-bit integers. Both sides are scaled by their Euclidean length, so by Cauchy-Schwarz a sum fits 32 bits however
+/// long it is, and a typical value still keeps ten bits or more.
+pub(super) struct Halves;
 
-/// For a block of weights that may all fill their 16 bits.
-pub(super) type ShortHalves = Halves<4_000>;
+impl Halves {
+    /// The length of encoded activations. Attention sums 64 values, each up to this long, with weights of this
+    /// length: `sqrt(64) * LENGTH²` must stay below 2³¹.
+    const LENGTH: f32 = 16_000.0;
+}
 
-impl<const LENGTH: i16> Product for Halves<LENGTH> {
+impl Product for Halves {
     const DEPTH: usize = 2;
 
     #[inline(always)]
     fn encode<S: Simd>(s: S, values: &[f32], record: &mut [u8]) {
         let (header, words) = split_record(record);
         let length = s.max(s.splat(TINY), s.sqrt(sum_of_squares(s, values)));
-        header.scale = s.first::<f32>(length) * (1.0 / f32::from(LENGTH));
-        let factor = s.div(s.splat(LENGTH.into()), length);
+        header.scale = s.first::<f32>(length) * (1.0 / Self::LENGTH);
+        let factor = s.div(s.splat(Self::LENGTH), length);
         for (chunk, out) in values.as_chunks::<LANES>().0.iter().zip(words.as_chunks_mut::<{ 2 * LANES }>().0) {
             s.store(s.narrow_i32_to_i16(s.round_to_i32(s.mul(s.load(chunk), factor))), out);
         }

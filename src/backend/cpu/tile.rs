@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::operands::{Cursor, Operands, Place, STREAMING_TOKENS, decodes_early};
 use super::prefetch::fetch;
-use super::product::{HEADER_BYTES, Header, Product};
+use super::product::{Header, Product};
 use super::simd::{LANES, Simd, VECTOR_BYTES, unrolled};
 
 /// A *panel* is 16 rows side by side, one to a lane. A *group* is four panels.
@@ -69,7 +69,7 @@ impl Ahead {
 pub(super) fn multiply<S: Simd, O: Operands>(s: S, panels: Panels, records: Records, sums: Sums, ahead: Ahead) {
     let Some(last) = records.count.checked_sub(1) else { return };
     assert!(panels.bytes.len() >= (GROUP_PANELS - 1) * panels.stride + panels.units * O::UNIT_BYTES);
-    assert!(records.bytes.len() >= last * records.stride + HEADER_BYTES + 4 * panels.units * O::VECTORS);
+    assert!(records.bytes.len() >= last * records.stride + O::Product::record_bytes(panels.units * O::UNIT_INPUTS));
     assert!(O::VECTORS == 1 || panels.units.is_multiple_of(RUN_BYTES.div_ceil(O::UNIT_BYTES)));
     assert!(sums.floats.len() >= last * sums.stride + GROUP_ROWS);
     let tile = Tile {

@@ -1,13 +1,14 @@
 //! Which format serves which request.
 
+use super::Format;
 use super::floats::{AsFloats, Bf16, F16};
 use super::folded::Folded;
 use super::fp4::{ExactFp4, Fp4};
 use super::fp8::{ExactFp8, Fp8};
 use super::halves::Bf12;
+use super::octets::Octets;
 use super::paired::Paired;
 use super::q4::Q4;
-use super::q8::{ByteFormat, Overlaid};
 use super::trellis::Trellis;
 use crate::backend::cpu::coded::CodedKernel;
 use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
@@ -18,8 +19,7 @@ use crate::plan::Matrix;
 use crate::weights::Dtype;
 use crate::{ModelOptions, Precision, Weights};
 
-/// The kernel for `matrix`. Without an instruction for byte products, 8-bit weights multiply as 16-bit integers
-/// or as floats, and 4-bit weights apply their group scales after summing.
+/// The kernel for `matrix`. Without an instruction that sums byte products in 32 bits, a few are summed in 16 first.
 pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: ModelOptions) -> Box<dyn MatrixKernel> {
     let options = matrix.options(options);
     let in_floats = || choose(s, matrix, ModelOptions { precision: Precision::Exact, ..options });
@@ -47,9 +47,9 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
         }
         (Precision::Fast, Weights::Q8, _) => {
             if const { S::HAS_BYTE_DOT } {
-                q8::<S, Plain<Bytes>>(s, matrix)
+                q8::<S, Plain<Bytes>, Folded>(s, matrix)
             } else if const { S::HAS_HALF_DOT } {
-                q8::<S, Overlaid>(s, matrix)
+                q8::<S, Octets<false>, Octets<true>>(s, matrix)
             } else {
                 in_floats()
             }
@@ -66,6 +66,6 @@ pub(in crate::backend::cpu) fn choose<S: Simd>(s: S, matrix: &Matrix, options: M
     }
 }
 
-fn q8<S: Simd, F: ByteFormat>(s: S, matrix: &Matrix) -> Box<dyn MatrixKernel> {
-    if matrix.is_forgiving { Kernel::<S, Folded<F>>::boxed(s) } else { Kernel::<S, F>::boxed(s) }
+fn q8<S: Simd, Eight: Format, Seven: Format>(s: S, matrix: &Matrix) -> Box<dyn MatrixKernel> {
+    if matrix.is_forgiving { Kernel::<S, Seven>::boxed(s) } else { Kernel::<S, Eight>::boxed(s) }
 }

@@ -7,6 +7,7 @@ mod fp4;
 mod fp8;
 mod grid;
 mod halves;
+mod octets;
 mod paired;
 pub(super) mod q4;
 mod q8;
@@ -88,20 +89,16 @@ fn join<S: Simd, const N: usize>(s: S, fields: [S::V; N]) -> S::V {
 
 #[cfg(test)]
 mod tests {
-    use super::{folded::Folded, fp8::Fp8, halves::Bf12, paired::Paired, q8::Overlaid};
+    use super::{fp8::Fp8, halves::Bf12, octets::Octets, paired::Paired};
     use crate::backend::cpu::coded::CodedKernel;
     use crate::backend::cpu::kernel::{Kernel, MatrixKernel};
     use crate::backend::cpu::layout::{Group, Inputs, WIDE_BYTES};
     use crate::backend::cpu::product::BLOCK;
-    use crate::backend::cpu::simd::{LANES, Portable};
+    use crate::backend::cpu::rotation::rotate;
+    use crate::backend::cpu::simd::{LANES, Portable, Simd};
     use crate::backend::cpu::tile::{GROUP_PANELS, GROUP_ROWS};
     use crate::memory::Pages;
     use crate::weights::CodedRow;
-
-    /// A block whose first value is all that it has. Rotated, all its values are equal and as large as they can be.
-    fn spike(value: f32) -> Vec<f32> {
-        (0..BLOCK).map(|index| if index == 0 { value } else { 0.0 }).collect()
-    }
 
     fn packed(kernel: &dyn MatrixKernel, row: &[f32]) -> Vec<u8> {
         let mut panel = vec![0; kernel.panel_bytes(BLOCK)];
@@ -133,31 +130,49 @@ mod tests {
         }
     }
 
-    #[test]
-    fn the_largest_sums_do_not_overflow() {
+    /// Sums are largest where weights and inputs are alike: in all of a block, an octet, a pair or one place.
+    fn check_largest_sums<S: Simd>(s: S) {
         let kernels = [
-            (Kernel::<_, Paired>::boxed(Portable), 0.06),
-            (Kernel::<_, Overlaid>::boxed(Portable), 0.01),
-            (Kernel::<_, Folded<Overlaid>>::boxed(Portable), 0.01),
-            (Kernel::<_, Bf12>::boxed(Portable), 1e-6),
+            (Kernel::<S, Paired>::boxed(s), 0.06),
+            (Kernel::<S, Octets<false>>::boxed(s), 0.02),
+            (Kernel::<S, Octets<true>>::boxed(s), 0.02),
+            (Kernel::<S, Bf12>::boxed(s), 1e-4),
         ];
         for (kernel, tolerance) in kernels {
-            for (weight, input) in [(1.75, 3.0), (1.75, -3.0), (-1.75, 3.0), (-1.75, -3.0)] {
-                let sum = product(&*kernel, &packed(&*kernel, &spike(weight)), &spike(input));
-                assert!((sum / (weight * input) - 1.0).abs() < tolerance, "{weight} * {input} gave {sum}");
+            for places in [0xff, 0b1101, 1, 0] {
+                let mut block: Vec<_> = (0..BLOCK).map(|index| f32::from(index & !places == 0)).collect();
+                let squares: f32 = block.iter().sum();
+                if kernel.is_rotated() {
+                    rotate(Portable, &mut block);
+                }
+                let times = |factor: f32| block.iter().map(|value| value * factor).collect::<Vec<_>>();
+                for (weight, input) in [(1.75, 3.0), (1.75, -3.0), (-1.75, 3.0), (-1.75, -3.0)] {
+                    let share = product(&*kernel, &packed(&*kernel, &times(weight)), &times(input)) / squares;
+                    assert!((share / (weight * input) - 1.0).abs() < tolerance, "{weight} * {input} gave {share}");
+                }
             }
         }
+    }
+
+    #[test]
+    fn the_largest_sums_do_not_overflow() {
+        // Only the real instruction saturates.
+        #[cfg(target_arch = "x86_64")]
+        if let Some(s) = crate::backend::cpu::simd::Avx2::<false>::detect() {
+            return check_largest_sums(s);
+        }
+        check_largest_sums(Portable);
     }
 
     #[test]
     fn twelve_bits_keep_every_bf16_weight_of_seven_binades() {
         let kernel = Kernel::<_, Bf12>::boxed(Portable);
         for bits in 0x3f80..0x4300 {
-            let (weight, mut row) = (half::bf16::from_bits(bits).to_f32(), spike(127.5));
-            (row[1 + usize::from(bits) % 8], row[BLOCK - 1]) = (weight, -weight);
+            let (weight, mut row) = (half::bf16::from_bits(bits).to_f32(), [0.0; BLOCK]);
+            (row[0], row[1 + usize::from(bits) % 8], row[BLOCK - 1]) = (127.5, weight, -weight);
             let mut unpacked = [0.0; BLOCK];
             kernel.unpack_row(&packed(&*kernel, &row), 3, &mut unpacked);
-            assert_eq!(unpacked, row[..]);
+            assert_eq!(unpacked, row);
         }
     }
 }
