@@ -178,7 +178,6 @@ fn multiply_many<S: Simd, L: Layout<S>>(
 }
 
 #[inline(always)]
-#[expect(clippy::chunks_exact_to_as_chunks, reason = "a generic size cannot be a const argument")]
 fn widen<S: Simd, L: Layout<S>>(s: S, panels: Panels, wide: &mut [u8]) {
     let (unit_bytes, wide_unit_bytes) = (L::Packed::UNIT_BYTES, L::WIDE_SPAN_BYTES * L::Packed::UNIT_INPUTS / L::SPAN);
     for (panel, wide) in wide.chunks_exact_mut(L::WIDE_SPAN_BYTES).enumerate() {
