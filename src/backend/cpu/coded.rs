@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::kernel::{MatrixKernel, PackCodes, encode_input};
 use super::layout::{self, Group, Inputs, Layout};
 use super::operands::{Cursor, Operands, Plain, write_vectors};
-use super::simd::{Simd, VECTOR_BYTES};
+use super::simd::Simd;
 use crate::weights::CodedRow;
 
 /// Operands that stored codes can be packed into.
@@ -30,7 +30,7 @@ impl<S: Simd, C: Code> CodedKernel<S, C> {
             for (lane, row) in rows.iter().enumerate() {
                 let units = &mut panel[Self::span_offset(columns, span)..];
                 let scale = C::pack(row, start..width.min(start + C::SPAN), lane, units);
-                panel[span * VECTOR_BYTES + 4 * lane..][..4].copy_from_slice(&scale.to_ne_bytes());
+                panel[span * Self::SCALE_BYTES + 4 * lane..][..4].copy_from_slice(&scale.to_ne_bytes());
             }
         }
     }
@@ -61,7 +61,7 @@ impl<S: Simd, C: Code> MatrixKernel for CodedKernel<S, C> {
     }
 
     fn panel_bytes(&self, columns: usize) -> usize {
-        Self::used_bytes(columns).next_multiple_of(VECTOR_BYTES)
+        Self::padded_bytes(columns)
     }
 
     fn record_bytes(&self) -> usize {

@@ -9,7 +9,7 @@ use super::operands::Cursor;
 use super::product::{BLOCK, Product};
 use super::rotation::rotate;
 use super::simd::math::transpose;
-use super::simd::{HalfVector, LANES, Simd, VECTOR_BYTES, read};
+use super::simd::{HalfVector, LANES, Simd, read};
 use crate::weights::CodedRow;
 
 /// Packs up to 16 rows of `width` codes into a zeroed panel of `columns`.
@@ -109,7 +109,7 @@ impl<S: Simd, F: Format> MatrixKernel for Kernel<S, F> {
     }
 
     fn panel_bytes(&self, columns: usize) -> usize {
-        Self::used_bytes(columns).next_multiple_of(VECTOR_BYTES)
+        Self::padded_bytes(columns)
     }
 
     fn record_bytes(&self) -> usize {

@@ -69,6 +69,10 @@ pub(super) trait Layout<S: Simd> {
         Self::span_offset(columns, 0) + columns / Self::Packed::UNIT_INPUTS * Self::Packed::UNIT_BYTES
     }
 
+    fn padded_bytes(columns: usize) -> usize {
+        Self::used_bytes(columns).next_multiple_of(VECTOR_BYTES)
+    }
+
     #[inline(always)]
     fn span_record_bytes() -> usize {
         <Self::Packed as Operands>::Product::record_bytes(Self::SPAN)

@@ -88,8 +88,7 @@ impl<S: Simd> Backend for Cpu<S> {
 
 /// Starts a back end with exactly `threads` threads, on the given instruction set or the best that there is.
 pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<Box<dyn Quantiser>> {
-    // Unit tests compile the library again, and each set takes most of a minute. The other tests try them all.
-    #[cfg(target_arch = "x86_64")]
+    // Unit tests compile the library again, and each set takes half a minute. The other tests try them all.
     const ALL_SETS: bool = !cfg!(test);
     fn boxed<S: Simd>(s: S, threads: usize, pool: &Arc<Mutex<Pool>>) -> Box<dyn Quantiser> {
         Box::new(Cpu { s, threads, pool: pool.clone() })
@@ -98,7 +97,7 @@ pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<B
     let start = |set: InstructionSet| match set {
         InstructionSet::Portable => Some(boxed(simd::Portable, threads, &pool)),
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2 => simd::Avx2::<false>::detect().map(|s| boxed(s, threads, &pool)),
+        InstructionSet::Avx2 if ALL_SETS => simd::Avx2::<false>::detect().map(|s| boxed(s, threads, &pool)),
         #[cfg(target_arch = "x86_64")]
         InstructionSet::AvxVnni if ALL_SETS => simd::Avx2::<true>::detect().map(|s| boxed(s, threads, &pool)),
         #[cfg(target_arch = "x86_64")]
@@ -106,7 +105,7 @@ pub(crate) fn create(threads: usize, wanted: Option<InstructionSet>) -> Result<B
         #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx512Vbmi if ALL_SETS => simd::Avx512::detect(true).map(|s| boxed(s, threads, &pool)),
         #[cfg(target_arch = "aarch64")]
-        InstructionSet::Neon => simd::Neon::detect().map(|s| boxed(s, threads, &pool)),
+        InstructionSet::Neon if ALL_SETS => simd::Neon::detect().map(|s| boxed(s, threads, &pool)),
         _ => None,
     };
     let candidates = InstructionSet::ALL.into_iter().filter(|&set| wanted.is_none_or(|wanted| wanted == set));

@@ -1,4 +1,4 @@
-//! The three kinds of arithmetic, and how activations are encoded for each.
+//! The kinds of arithmetic, and how activations are encoded for each.
 //!
 //! In all of them a lane owns an output. One step multiplies a vector of weights by one 32-bit word of activations,
 //! copied to every lane; the word holds one float, two 16-bit integers or four bytes.
@@ -187,7 +187,7 @@ impl<const IS_PAIRED: bool> Bytes<IS_PAIRED> {
                 s.store(bytes, out);
             }
         }
-        header.start = (S::BYTE_BIAS - 128) * total;
+        header.start = (if IS_PAIRED { 0 } else { S::BYTE_BIAS } - 128) * total;
         fits
     }
 }

@@ -6,14 +6,14 @@ use super::layout::scales_bytes;
 use super::matrix::Matrices;
 use super::product::BLOCK;
 use super::program::CpuProgram;
-use super::simd::{LANES, Simd, VECTOR_BYTES};
+use super::simd::{HalfVector, LANES, Simd, VECTOR_BYTES};
 use super::tile::GROUP_ROWS;
 use crate::backend::{Backend, Progress};
 use crate::plan::{MatrixId, Plan};
 use crate::{ModelOptions, Precision, Result, Weights};
 
 /// The BF16 scales of a panel's block.
-const SCALE_BYTES: usize = 2 * LANES;
+const SCALE_BYTES: usize = size_of::<HalfVector>();
 
 /// The CPU back end, as others see it.
 pub(crate) trait Quantiser: Backend {

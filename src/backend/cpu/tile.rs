@@ -22,6 +22,11 @@ pub(super) const fn tile_tokens<S: Simd, O: Operands>() -> usize {
     if most < S::MOST_TOKENS { most } else { S::MOST_TOKENS }
 }
 
+/// Whether cutting several tokens evenly can give a tile of `tokens`. Only tiles of two leave a single one over.
+const fn is_tile_size<S: Simd, O: Operands>(tokens: usize) -> bool {
+    tokens <= tile_tokens::<S, O>() && (tokens > 1 || tile_tokens::<S, O>() <= 2)
+}
+
 /// Four panels, `stride` bytes apart, of `units` units each.
 #[derive(Clone, Copy)]
 pub(super) struct Panels<'a> {
@@ -106,7 +111,7 @@ impl Tile<'_> {
     /// Cuts `tokens` into tiles of nearly equal size: a small last one would leave the multipliers idle.
     ///
     /// # Safety
-    /// The panels, and a record and a row of sums for each token, must be in bounds.
+    /// The panels, and a record and a row of sums for each of two or more tokens, must be in bounds.
     #[inline(never)]
     unsafe fn run_all<S: Simd, O: Operands>(mut self, s: S, tokens: usize) {
         let tiles = tokens.div_ceil(tile_tokens::<S, O>());
@@ -116,7 +121,7 @@ impl Tile<'_> {
         for index in 0..tiles {
             let tokens = size + usize::from(index < larger);
             seq_macro::seq!(T in 1..=8 {
-                if const { T <= tile_tokens::<S, O>() } && tokens == T {
+                if const { is_tile_size::<S, O>(T) } && tokens == T {
                     // SAFETY: the caller's promise.
                     unsafe { self.run::<S, O, T>(s) };
                 }

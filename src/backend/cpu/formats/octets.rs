@@ -3,6 +3,8 @@
 //! Each half of a lane sums an *octet* there: its two inputs of four words. Both sides keep their octets short enough
 //! that, by Cauchy-Schwarz, the sum fits. It may wrap on the way.
 
+use std::f32::consts::SQRT_2;
+
 use super::Format;
 use super::folded::Folded;
 use crate::backend::cpu::operands::{Cursor, Operands, Place, Plain};
@@ -10,9 +12,10 @@ use crate::backend::cpu::product::{BLOCK, Bytes, HEADER_BYTES, Product, TINY, sp
 use crate::backend::cpu::simd::math::{abs, max_lanes_i32};
 use crate::backend::cpu::simd::{LANES, Simd, VECTOR_BYTES, unrolled};
 
-/// The longest octets, before rounding adds up to 2.9 and 1.5.
+/// The longest octets, before rounding moves each weight by up to one and each input by up to a half.
 const WEIGHT_LENGTH: f32 = 213.0;
 const INPUT_LENGTH: f32 = 150.0;
+const _: () = assert!((WEIGHT_LENGTH + 2.0 * SQRT_2) * (INPUT_LENGTH + SQRT_2) < i16::MAX as f32);
 
 /// After the words of a block comes a word for each four of them, at which their two sums start. It cancels the 128
 /// that makes the weights unsigned.

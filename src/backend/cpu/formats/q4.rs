@@ -7,7 +7,7 @@
 use std::mem::offset_of;
 
 use super::grid::{Grid, steps_and_floors};
-use super::{Format, join, peak_scale};
+use super::{Format, join};
 use crate::backend::cpu::operands::{Cursor, Operands, Place, Plain, accumulate_vectors};
 use crate::backend::cpu::product::{Bytes, GRAIN, GROUP, Header, Product};
 use crate::backend::cpu::simd::{Simd, VECTOR_BYTES, unrolled};
@@ -160,7 +160,7 @@ impl Format for Q4 {
 
     #[inline(always)]
     fn scale<S: Simd>(s: S, columns: &[S::V]) -> S::V {
-        peak_scale(s, columns, 127.0)
+        Plain::<Bytes>::scale(s, columns)
     }
 
     #[inline(always)]

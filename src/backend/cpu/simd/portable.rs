@@ -5,6 +5,7 @@ use std::hint::black_box;
 
 use bytemuck::cast;
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::{HalfVector, LANES, QuarterVector, Simd};
 
@@ -86,7 +87,7 @@ impl Simd for Portable {
         }))
     }
 
-    #[inline]
+    #[inline(never)]
     fn look_up_bytes(self, table: V, indices: V) -> V {
         let (table, indices): ([u8; 64], [u8; 64]) = (cast(table), cast(indices));
         cast(indices.map(|index| table[usize::from(index & 15)]))
@@ -117,9 +118,11 @@ impl Simd for Portable {
         cast::<_, [u16; LANES]>(halves).map(u32::from)
     }
 
-    #[inline]
+    #[inline(never)]
     fn widen_f16(self, halves: HalfVector) -> V {
-        cast(cast::<_, [f16; LANES]>(halves).map(f16::to_f32))
+        let mut floats = [0.0; LANES];
+        cast::<_, [f16; LANES]>(halves).convert_to_f32_slice(&mut floats);
+        cast(floats)
     }
 
     #[inline]
@@ -132,7 +135,7 @@ impl Simd for Portable {
         cast(v.map(|lane| lane as u8))
     }
 
-    #[inline]
+    #[inline(never)]
     fn narrow_to_f16(self, v: V) -> HalfVector {
         cast(cast::<_, [f32; LANES]>(v).map(f16::from_f32))
     }
