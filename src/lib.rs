@@ -24,13 +24,21 @@
 //! ```
 
 #![warn(missing_docs)]
+#![cfg_attr(test, allow(dead_code, non_camel_case_types))]
 
 mod backend;
 mod cache;
 mod cancel;
 mod engine;
 mod error;
+#[cfg(not(test))]
 mod ffi;
+// The exports reach the whole library, which the unit tests would then compile again.
+#[cfg(test)]
+mod ffi {
+    mod arguments;
+    mod error;
+}
 mod files;
 mod flow;
 mod generation;

@@ -22,5 +22,5 @@ quoted_from() {
 quoted_from c examples/*.c tests/c/manual.c
 quoted_from cpp bindings/cpp/samples/*.cpp
 quoted_from go bindings/go/{samples/*/*,example_test}.go
-quoted_from rust src/models/*.rs tests/flows/*.rs
+quoted_from rust src/models/*.rs tests/rust/flows/*.rs
 quoted_from cmake tests/install/CMakeLists.txt

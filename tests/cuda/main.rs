@@ -8,7 +8,7 @@ mod emulated;
 mod families;
 mod flows;
 mod generation;
-#[path = "../large/group.rs"]
+#[path = "../rust/large/group.rs"]
 mod group;
 mod nccl;
 mod operations;
