@@ -13,7 +13,7 @@ use super::product::{GRAIN, Product, split_record};
 use super::rotation::rotate;
 use super::rows::{Rows, SharedRows};
 use super::shared::{Shared, carve};
-use super::simd::Simd;
+use super::simd::{Simd, VECTOR_BYTES};
 use super::softmax::Partial;
 use super::tile::{Ahead, GROUP_PANELS, GROUP_ROWS, Panels, Records, Sums, multiply};
 use crate::Result;
@@ -25,6 +25,8 @@ use crate::plan::{Attention, Rotary};
 /// Queries that go through a block together. A *query* is a token and one of the heads that share a cached head.
 const TILE_QUERIES: usize = 48;
 const SEGMENT_TOKENS: usize = 8 * BLOCK_TOKENS;
+/// Lines of the next keys that each pass of a softmax asks for. Without them the memory bus would idle.
+const PASS_LINES: usize = 16;
 
 /// A span of the step, as attention sees it.
 pub(super) struct Stream<'a> {
@@ -298,26 +300,34 @@ impl<S: Simd, C: Cached> Attend<'_, S, C> {
 
                     // The values are fetched while the keys are multiplied, and then the next block's keys.
                     let units = shape.head_dim.div_ceil(C::UNIT_INPUTS);
-                    let key_scales = scales(KvLayout::KEY_SCALES);
+                    let (stride, key_scales) = (units * C::UNIT_BYTES, scales(KvLayout::KEY_SCALES));
                     multiply::<S, C>(
                         s,
-                        Panels { bytes: &block[keys..], stride: units * C::UNIT_BYTES, units, scales: key_scales },
+                        Panels { bytes: &block[keys..], stride, units, scales: key_scales },
                         Records { bytes: &queries[first * query_bytes..], stride: query_bytes, count: count - first },
                         Sums { floats: &mut scores[first * BLOCK_TOKENS..], stride: BLOCK_TOKENS, add: false },
-                        Ahead::in_order::<C>(block[values..].as_ptr()),
+                        Ahead::in_order::<S, C>(block[values..].as_ptr(), stride, count - first),
                     );
                     fetch(next, keys);
+                    let (mut wanted, share) = (next.wrapping_add(keys), PASS_LINES / (count - first) * VECTOR_BYTES);
+                    let mut fetch_share = || {
+                        fetch(wanted, share);
+                        wanted = wanted.wrapping_add(share);
+                    };
                     // Three short passes, so that the processor can overlap the queries' long chains.
                     let scores = scores.as_chunks_mut().0;
                     for index in first..count {
+                        fetch_share();
                         let mut partial = Partial(&mut partials[index * floats..][..floats]);
                         partial.raise_peak(s, &scores[index], visible[index]);
                     }
                     for index in first..count {
+                        fetch_share();
                         let mut partial = Partial(&mut partials[index * floats..][..floats]);
                         partial.weigh(s, &mut scores[index], visible[index], scales(KvLayout::VALUE_SCALES));
                     }
                     for index in first..count {
+                        fetch_share();
                         C::Product::encode(s, &scores[index], &mut weights[index * weight_bytes..][..weight_bytes]);
                     }
                     let stride = BLOCK_TOKENS / C::UNIT_INPUTS * C::UNIT_BYTES;
@@ -336,7 +346,11 @@ impl<S: Simd, C: Cached> Attend<'_, S, C> {
                                 stride: floats,
                                 add: true,
                             },
-                            Ahead::in_order::<C>(next.wrapping_add(keys + group * bytes.len())),
+                            Ahead::in_order::<S, C>(
+                                next.wrapping_add(keys + group * bytes.len()),
+                                stride,
+                                count - first,
+                            ),
                         );
                     }
                 }

@@ -27,6 +27,17 @@ const fn is_tile_size<S: Simd, O: Operands>(tokens: usize) -> bool {
     tokens <= tile_tokens::<S, O>() && (tokens > 1 || tile_tokens::<S, O>() <= 2)
 }
 
+/// As many panels as leave all their sums in registers, for a tile of `tokens`.
+const fn pass_panels<S: Simd, O: Operands>(tokens: usize) -> usize {
+    if tokens == 1 || S::MANY_REGISTERS && (O::VECTORS == 1 || tokens <= STREAMING_TOKENS) {
+        GROUP_PANELS
+    } else if S::MANY_REGISTERS || tokens == 2 {
+        2
+    } else {
+        1
+    }
+}
+
 /// Four panels, `stride` bytes apart, of `units` units each.
 #[derive(Clone, Copy)]
 pub(super) struct Panels<'a> {
@@ -61,9 +72,14 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    /// One stream, as long as all four panels. Theirs are too short for the processor to follow.
-    pub fn in_order<O: Operands>(start: *const u8) -> Self {
-        Self { start, stride: RUN_BYTES, pace: GROUP_PANELS * O::UNIT_BYTES }
+    /// Four panels that lie one after the other, in the order of their addresses, while `tokens` are multiplied. They
+    /// are too short for the processor to follow as streams of their own.
+    pub fn in_order<S: Simd, O: Operands>(start: *const u8, panel_bytes: usize, tokens: usize) -> Self {
+        if pass_panels::<S, O>(tokens) == GROUP_PANELS {
+            Self { start, stride: RUN_BYTES, pace: GROUP_PANELS * O::UNIT_BYTES }
+        } else {
+            Self { start, stride: panel_bytes, pace: O::UNIT_BYTES }
+        }
     }
 }
 
@@ -132,7 +148,7 @@ impl Tile<'_> {
         }
     }
 
-    /// Takes `T` tokens through as many panels at a time as leaves all their sums in registers.
+    /// Takes `T` tokens through the four panels, in one pass or several.
     ///
     /// # Safety
     /// The panels, `T` records and `T` rows of sums must be in bounds.
@@ -142,9 +158,9 @@ impl Tile<'_> {
             #[inline(always)]
             // SAFETY: the caller's promise.
             || unsafe {
-                if const { S::MANY_REGISTERS && (O::VECTORS == 1 || T <= STREAMING_TOKENS) } {
+                if const { pass_panels::<S, O>(T) == GROUP_PANELS } {
                     self.run_panels::<S, O, GROUP_PANELS, T>(s, 0);
-                } else if const { S::MANY_REGISTERS || T <= 2 } {
+                } else if const { pass_panels::<S, O>(T) == 2 } {
                     for pair in 0..GROUP_PANELS / 2 {
                         self.run_panels::<S, O, 2, T>(s, 2 * pair);
                     }
