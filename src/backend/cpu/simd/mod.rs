@@ -86,7 +86,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds to each 32-bit lane the products of its two pairs of `i16`.
     fn dot_halves(self, sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
-    /// Adds to each 16-bit lane, or to zero, the products of its two pairs of bytes. Those two together must fit 16 bits.
+    /// Adds to each 16-bit lane, or to zero, the products of its two pairs of bytes. Together they must fit 16 bits.
     fn dot_byte_pairs(self, sum: Option<Self::V>, unsigned: Self::V, signed: Self::V) -> Self::V;
 
     /// Adds to each 32-bit lane the products of its four pairs of bytes.

@@ -87,7 +87,7 @@ impl Simd for Portable {
         }))
     }
 
-    #[inline(never)]
+    #[inline]
     fn look_up_bytes(self, table: V, indices: V) -> V {
         let (table, indices): ([u8; 64], [u8; 64]) = (cast(table), cast(indices));
         cast(indices.map(|index| table[usize::from(index & 15)]))
@@ -118,6 +118,7 @@ impl Simd for Portable {
         cast::<_, [u16; LANES]>(halves).map(u32::from)
     }
 
+    /// Both conversions are long, and would be repeated at every place in an unrolled loop.
     #[inline(never)]
     fn widen_f16(self, halves: HalfVector) -> V {
         let mut floats = [0.0; LANES];
